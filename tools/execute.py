@@ -93,8 +93,9 @@ def execute(
                 progress_bar=False,
                 stderr_file=sys.stderr,
                 extra_arguments=[
-                    "--IPKernelApp.log_level=CRITICAL"
-                ],  # it logs a traceback on Ctrl-C
+                    "--IPKernelApp.log_level=CRITICAL",  # it logs a traceback on Ctrl-C
+                    "--IPKernelApp.capture_fd_output=False",  # it shows workers' messages twice
+                ],
             )
         except papermill.PapermillExecutionError as error:
             trace = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(error.traceback))

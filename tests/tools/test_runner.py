@@ -36,6 +36,12 @@ def test_each_product_has_its_profile_and_no_progress_bar(chapter):
     assert notebooks.INJECTED in chapter.baseline.read_text()
 
 
+def test_a_workers_warning_is_shown_once(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")  # under pytest, the kernel leaves its streams alone
+    make_chapter(tmp_path, "import os\nos.system('echo careful >&2; sleep 1')")
+    assert run(tmp_path, "baseline").count("careful") == 1
+
+
 def test_a_text_edit_is_caught_and_can_be_synced(chapter):
     edit(chapter.source, "Text.", "Other text.")
     assert ["make sync" in problem for problem in notebooks.problems(chapter)] == [True]
