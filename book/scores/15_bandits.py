@@ -9,7 +9,7 @@
 # ask two questions that a table of scores hides. Do the agents explore at all? And does the problem reward them if they do?
 
 # %% [markdown] tags=["finding"]
-# On the talk's six problems it turns out that exploring hardly pays: a network with no uncertainty at all does as well as the fBNN. On a problem that does
+# On the talk's six problems it turns out that exploring pays little: a network with no uncertainty at all does as well as the fBNN. On a problem that does
 # need it, the variational networks often get stuck, and a Laplace posterior on a few weights does far better.
 
 # %% tags=["parameters", "hide-cell"]
@@ -162,11 +162,14 @@ assert (
 # | Alpha {cite:p}`hernandezlobato2016` | The same, with $10 \log \E_q[p^{0.1}]$ for each row's $\E_q[\log p]$, which is meant to give a wider $q$ |
 # | fBNN {cite:p}`sun2019` | All weights, trained by {eq}`functional-elbo` |
 # | PBNN | One of ten networks, and its Bayesian tenth, as in Part I |
-# | Laplace ensemble | One of three networks, and up to 40 of its weights, from a Gaussian with all their correlations |
+# | Laplace ensemble | Up to 40 weights in each of three networks, from a Gaussian with all their correlations |
 #
 # The last needs a word more. Each of its networks is trained as a plain one. The *Laplace approximation* then takes the curvature of the loss in a random subset of the weights as
 # the inverse covariance of a Gaussian, and {ref}`chapter 18 <random-subset>` builds it from scratch. What matters here is that its doubt is computed from the data, and is not learned by gradient
 # steps: an arm that has never been tried in some region stays uncertain there.
+#
+# It plays the arm that is best on the *average* of its three networks' draws. A network fits some of the noise in its rewards, and each fits it differently, so their average predicts better than any one.
+# But an average of three independent draws also has only $1 / \sqrt 3$ of their std. So this agent explores less than Thompson sampling would, and we shall see what that gains and what it costs.
 #
 # The fBNN needs a prior on functions of a context and an arm. It is a Gaussian process (GP) that learns a vector $e_a$ for each arm, so that arms with nearby vectors share what they learn
 # {cite:p}`bonilla2007`. Its kernel adds a moderately rough one (Matérn) to a linear one:
@@ -178,9 +181,9 @@ assert (
 # \end{aligned}
 # $$ (multitask-kernel)
 #
-# The agent *GP* samples from that prior's exact posterior. Finally there are two controls, which also show how to write an agent of your own. *Random 5%* and *Random 20%* are greedy, except that they
+# The agent *GP* samples from that prior's exact posterior. Finally there are some controls, which also show how to write an agent of your own. *Random 5%* and *Random 20%* are greedy, except that they
 # play at random in that share of the rounds. A posterior that cannot beat them is not earning its keep. And *Laplace, no draws* is the Laplace ensemble playing its mean, which tells us whether any
-# gain is due to exploring, or only to its networks.
+# gain is due to exploring, or only to its networks. *Laplace, one network* has the draws without the average.
 
 
 # %%
@@ -280,6 +283,7 @@ AGENTS = {
     "Greedy": ("greedy", SCHEDULE),
     "Laplace ensemble": ("laplace", SCHEDULE),
     "Laplace, no draws": ("no draws", SCHEDULE),
+    "Laplace, one network": ("laplace", SCHEDULE | {"members": 1}),
     "Linear": ("linear", {}),
     "Random 5%": ("epsilon", SCHEDULE | {"epsilon": 0.05}),
     "Random 20%": ("epsilon", SCHEDULE | {"epsilon": 0.2}),
@@ -293,7 +297,8 @@ AGENTS = {
     "fBNN": ("fbnn", SCHEDULE | FBNN),
     "GP": ("gp", GP),
 }
-WHEELS, FEW, MANY = run.size(quick=(2, 1, 1), full=(30, 5, 20), paper=(100, 10, 20))
+LAPLACES = [agent for agent in AGENTS if agent.startswith("Laplace")]
+WHEELS, FEW, MANY = run.size(quick=(2, 1, 1), full=(30, 5, 60), paper=(100, 10, 60))
 
 
 # %% [markdown]
@@ -328,7 +333,7 @@ report.glue_figure("wheel-regret", fig)
 # %% [markdown]
 # ```{glue:figure} wheel-regret
 # :name: fig-wheel-regret
-# :alt: Two dot plots of regret, with a row for each of 15 agents. The linear, Laplace and neural linear agents are at the top with low regret. The greedy and variational networks are lower down, with many trials near 120.
+# :alt: Two dot plots of regret, with a row for each of 16 agents. The linear, the two drawing Laplace and the neural linear agents are at the top with low regret. The greedy and variational networks are lower down, with many trials near 120.
 #
 # Lower is better. Each blue dot is a trial, and black shows the mean with its 95% interval. The dots near 120 are trials that found no prize.
 # ```
@@ -387,7 +392,7 @@ for agent, rival, statement in [
 
 # %% tags=["hide-cell"]
 hard = on_hardest[list(columns)].mean()
-for agent in ("Laplace ensemble", "Greedy", "Laplace, no draws", "Linear", "Random 20%"):
+for agent in (*LAPLACES, "Greedy", "Linear", "Random 20%"):
     report.glue(
         "wheel-" + "-".join(re.findall(r"\w+", agent.lower())), hard["regret"][agent], ".0f"
     )
@@ -395,11 +400,20 @@ report.glue("found-laplace", hard["found"]["Laplace ensemble"], ".1f")
 report.glue("found-greedy", hard["found"]["Greedy"], ".1f")
 if run.profile == "full":
     assert verdicts["Laplace ensemble", "Greedy"] == "holds"
-    assert verdicts["Laplace ensemble", "Random 20%"] == "holds"
-    for agent in ("PBNN", "fBNN"):
-        saved = wheel["regret"]["Greedy", easiest] - wheel["regret"][agent, easiest]
+    for agent, rival in [
+        ("Laplace ensemble", "Random 20%"),
+        ("PBNN", "Greedy"),
+        ("fBNN", "Greedy"),
+    ]:
+        saved = wheel["regret"][rival, easiest] - wheel["regret"][agent, easiest]
         assert report.confidence_interval(saved)[1] > 0
-    assert set(ranked[:3]) == {"Linear", "Neural linear", "Laplace ensemble"}
+    assert set(ranked[:4]) == {
+        "Linear",
+        "Neural linear",
+        "Laplace ensemble",
+        "Laplace, one network",
+    }
+    assert hard["exploration"]["Laplace ensemble"] < hard["exploration"]["Laplace, one network"]
     assert hard["regret"]["Laplace, no draws"] > hard["regret"]["Greedy"] - 10
     both = by_agent["regret"].mean().unstack()
     assert (both.loc[["BBB", "Alpha", "PBNN", "fBNN"]] > both.loc["Random 5%"]).all(axis=None)
@@ -407,9 +421,10 @@ if run.profile == "full":
 # %% [markdown] tags=["finding"]
 # **The Laplace ensemble beats the greedy network beyond doubt.** On the hard wheel it finds {glue:text}`found-laplace` of the four prizes on average, where the greedy network finds
 # {glue:text}`found-greedy`. Its regret is {glue:text}`wheel-laplace-ensemble`, against {glue:text}`wheel-greedy`. The gain comes from its draws: the same networks playing their mean have
-# {glue:text}`wheel-laplace-no-draws`. And it explores to better effect than chance does, since *Random 20%* has {glue:text}`wheel-random-20`.
+# {glue:text}`wheel-laplace-no-draws`. On the easy wheel it also explores to better effect than chance does. On the hard one *Random 20%* has {glue:text}`wheel-random-20`, and our trials cannot tell the two apart.
 #
-# **It is not the best agent, though.** The plain linear one has {glue:text}`wheel-linear`, and the neural linear one is in the same group. What these three share is a Gaussian with a full covariance,
+# **It is not the best agent, though.** The plain linear one has {glue:text}`wheel-linear`, and the neural linear one is in the same group. So is a single Laplace network, which explores more than the
+# average of three, and has {glue:text}`wheel-laplace-one-network`; the intervals within this group overlap. What these four share is a Gaussian with a full covariance,
 # computed from the data. That is no guarantee: the GP has one too, and on the hard wheel it often gets stuck.
 #
 # **The variational networks explore too little, or in the wrong places.** The PBNN and the fBNN do improve on greedy play, clearly so on the easy wheel. But at both radii they, BBB and Alpha have more regret on average than playing at random in 5% of the rounds. In many trials they stay with the safe
@@ -430,15 +445,15 @@ if run.profile == "full":
 # | `jester` | 32 ratings | 8 | The user's rating of the chosen joke |
 # | `adult` | 92 features | 14 | 1 for the true occupation |
 #
-# The greedy, linear and Laplace agents play 20 trials of each, and the others the first five. We drew `covertype` from a subset of its rows, and `jester` from a stand-in with other users and jokes, so
+# The greedy, linear and Laplace agents play 60 trials of each, and the others the first five. We drew `covertype` from a subset of its rows, and `jester` from a stand-in with other users and jokes, so
 # **those two are not comparable with the published figures**. A star marks a problem for which this run had fewer rows than the whole data set.
 
 # %% tags=["hide-input"]
-OFTEN = ("Greedy", "Laplace ensemble", "Linear")
+OFTEN = ("Greedy", "Linear", *LAPLACES)
 tables = pd.concat(
     experiment("tables", agent, SIX, MANY if agent in OFTEN else FEW)
     for agent in AGENTS
-    if agent not in ("Laplace, no draws", "Random 20%")
+    if agent != "Random 20%"
 )
 marks = {}
 for name in run.size(quick=[], full=["covertype", "jester"]):
@@ -494,7 +509,8 @@ if run.gives_verdicts:
 # we cannot rule out a difference in the problem.
 
 # %% [markdown]
-# The talk's claims are about the mean of the six, so we compare agents by that, trial by trial. For the Laplace ensemble we have enough trials to look at each problem.
+# The talk's claims are about the mean of the six, so we compare agents by that, trial by trial. For the Laplace ensemble we have enough trials to look at each problem, and
+# to ask which of its parts does the work.
 
 # %% tags=["hide-input"]
 points = {"measure": "difference in regret, in points", "spec": ".1f"}
@@ -521,16 +537,22 @@ verdicts["best"] = report.claim(
     below=3,
     **points,
 )
-change = everything.loc["Laplace ensemble"] - everything.loc["Greedy"]
-verdicts["tables"] = report.claim(
-    run,
-    "bandit-problems",
-    "On bandit problems made from tables, a Laplace ensemble has less regret than a greedy network.",
-    source="book",
-    values={"the mean of the six": change.mean(axis=1)} | dict(change.items()),
-    below=0,
-    **points,
-)
+changes = {}
+for rival, in_words in {
+    "Greedy": "a greedy network",
+    "Laplace, one network": "a single Laplace network",
+    "Laplace, no draws": "the same networks playing their mean",
+}.items():
+    change = changes[rival] = everything.loc["Laplace ensemble"] - everything.loc[rival]
+    report.claim(
+        run,
+        "bandit-problems",
+        f"On bandit problems made from tables, a Laplace ensemble has less regret than {in_words}.",
+        source="book",
+        values={"the mean of the six": change.mean(axis=1)} | dict(change.items()),
+        below=0,
+        **points,
+    )
 
 # %% tags=["hide-cell", "nbval-ignore-output"]
 typical = value.groupby("agent").mean()
@@ -538,8 +560,11 @@ for agent in ("fBNN", "PBNN", "Greedy", "BBB"):
     report.glue(f"value-{agent}", typical[agent], ".1f")
 report.glue("explores-fbnn", explores["fBNN"], ".0f")
 report.glue("explores-bbb", explores["BBB"], ".0f")
-report.glue("laplace-gain", -change.mean(axis=None), ".1f")
-report.glue("laplace-worst", change.mean().max(), ".1f")
+report.glue("laplace-gain", -changes["Greedy"].mean(axis=None), ".1f")
+report.glue("average-gain", -changes["Laplace, one network"].mean(axis=None), ".1f")
+by_draws = changes["Laplace, no draws"].mean()
+report.glue("draws-gain", -by_draws.mean(), ".1f")
+report.glue("draws-worst", by_draws.max(), ".1f")
 seconds = tables.groupby("agent")["seconds"].mean()
 report.glue("laplace-time", seconds["Laplace ensemble"] / seconds["Greedy"], ".1f")
 # Five times the steps, eight times the rows and 2.5 times the draws, in 60 trials.
@@ -547,9 +572,10 @@ report.glue("fbnn-hours", 5 * 8 * 2.5 * 60 * seconds["fBNN"] / 3600, ".0f")
 if run.profile == "full":
     assert np.ptp(typical[["fBNN", "PBNN", "Greedy", "BBB"]]) < 2
     assert abs(typical["fBNN"] - PUBLISHED["fBNN"]) < 3 and typical.idxmax() == "Alpha"
-    assert report.confidence_interval(change.mean(axis=1))[2] < 0
-    assert list(change.columns[change.mean() > 0.5]) == ["jester"]
-    assert report.confidence_interval(change["jester"])[1] > 0
+    assert all(report.confidence_interval(each.mean(axis=1))[2] < 0 for each in changes.values())
+    assert (changes["Greedy"].mean() < 0).all()
+    assert set(by_draws.nsmallest(2).index) == {"mushroom", "financial"}
+    assert (by_draws[["covertype", "jester"]] > 0).all()
 
 # %% [markdown] tags=["finding"]
 # **The fBNN's regret is near the published one, but its lead is gone.** It has {glue:text}`value-fBNN`. Bayes by Backprop, eleven points behind it in the talk, has {glue:text}`value-BBB` here, the PBNN
@@ -558,8 +584,10 @@ if run.profile == "full":
 #
 # Why so little? A likely reason is that varied contexts lead even a greedy agent to try every arm {cite:p}`bastani2021`. We have not tested that.
 #
-# **The Laplace ensemble's exploring is not free everywhere.** On the mean of the six it saves {glue:text}`laplace-gain` points on the greedy network, for {glue:text}`laplace-time` times the computing time. But on `jester` it
-# loses {glue:text}`laplace-worst`, beyond doubt.
+# **The Laplace ensemble loses nothing to the greedy network.** Its mean regret is lower on each of the six problems, by {glue:text}`laplace-gain` points on average, for {glue:text}`laplace-time` times the computing time.
+#
+# **Much of that is due to the average, and exploring is not free everywhere.** Three networks save {glue:text}`average-gain` points on one Laplace network. The draws save {glue:text}`draws-gain` on playing the mean, nearly all of it on
+# `mushroom` and `financial`. On `covertype` and `jester` they cost up to {glue:text}`draws-worst`. That is the price of an agent which also finds the wheel's prizes.
 #
 # Our Bayes by Backprop does much better than the talk's, and ours trains far less. To settle whether the fBNN's lead returns on the source's schedule takes the `paper` profile, which has never been run. Scaling our times by its
 # steps, rows and draws gives about {glue:text}`fbnn-hours` CPU hours for the fBNN's row alone.

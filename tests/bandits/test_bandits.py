@@ -143,6 +143,18 @@ def test_the_laplace_agent_draws_from_the_posterior_of_condition(float64):
     assert_same_distribution(drawn, expected)
 
 
+def test_the_laplace_agent_plays_the_average_of_its_members_draws(float64):
+    explorer, x, y = explorer_after(sides(20), "laplace", fraction=0.5, steps=100, lr=0.01)
+    explorer.model.condition(x, y)
+    drawn, rng = explorer.model(x, 10_000), np.random.default_rng(0)
+    by_the_average = drawn.mean(1).argmax(-1).double().mean(0)
+    by_one_member = drawn.argmax(-1).double().mean((0, 1))
+    apart, row = (by_the_average - by_one_member).abs().max(0)
+    assert apart > 0.1  # so that this context tells the two rules apart
+    played = [explorer.choose(0, x[row][None].numpy(), 20, rng) for _ in range(2000)]
+    assert np.mean(played) == pytest.approx(by_the_average[row].item(), abs=0.04)
+
+
 @pytest.mark.parametrize("method", ["bbb", "dropout"])
 def test_a_round_draws_as_the_model_does(float64, method):
     explorer, x, _ = explorer_after(sides(20), method, fraction=1, members=2)

@@ -270,6 +270,9 @@ class LaplaceEnsemble(Greedy):
 
     The covariance is the one that ``PartialBayes.condition`` finds. That differentiates every arm
     of every row, and only the arm played carries information, so it is worked out here.
+
+    It plays the average of a draw from each member. The members overfit noisy rewards in different
+    ways, so one picked at random would add their errors to the posterior's doubt.
     """
 
     fraction, members, noise_std, needs_bayesian_weights = 0.1, 3, None, True
@@ -295,6 +298,10 @@ class LaplaceEnsemble(Greedy):
             ).astype(float)
             precision = J.T @ J / noise_stds[member] ** 2 + np.eye(J.shape[1]) / self.prior_variance
             self.roots.append(np.linalg.inv(np.linalg.cholesky(precision)).T)
+
+    def choose(self, trial: int, context: np.ndarray, rounds: int, rng: Rng) -> int:
+        own = range(trial * self.agent.members, (trial + 1) * self.agent.members)
+        return int(np.mean([self.draw(member, context, rng) for member in own], 0).argmax())
 
     def draw(self, member: int, context: np.ndarray, rng: Rng) -> np.ndarray:
         layers, arms, root = self.layers(member), self.agent.arms, self.roots[member]

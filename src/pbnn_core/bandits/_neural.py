@@ -24,8 +24,9 @@ class _Team:
 class Neural(Refitting):
     """A ReLU network with an output for each arm, trained by :func:`~pbnn_core.fit`.
 
-    Each round it draws a member and its weights, and plays the best arm. :ref:`bandit-agents`
-    describes the methods.
+    Each round it draws a member and its weights, and plays the best arm. ``"laplace"`` averages
+    a draw from every member instead, so it explores less if it has more of them.
+    :ref:`bandit-agents` describes the methods.
 
     Args:
         method: ``"pbnn"``, ``"laplace"``, ``"fbnn"``, ``"bbb"``, ``"alpha"``, ``"greedy"``,
