@@ -74,6 +74,8 @@ def execute(
         "PBNN_RESUME": str(resume),
         "PBNN_STORE": json.dumps(store),
         "JUPYTER_PATH": str(Path(sys.prefix, "share", "jupyter")),  # this environment's kernel
+        # The kernel's end kills its idle workers. joblib tidies up after them, but calls it a leak.
+        "PYTHONWARNINGS": f"ignore:resource_tracker,{os.environ.get('PYTHONWARNINGS', '')}",
     }
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -36,10 +36,18 @@ def test_each_product_has_its_profile_and_no_progress_bar(chapter):
     assert notebooks.INJECTED in chapter.baseline.read_text()
 
 
-def test_a_workers_warning_is_shown_once(tmp_path, monkeypatch):
+def test_workers_messages_are_shown_once_and_their_end_is_quiet(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_CURRENT_TEST")  # under pytest, the kernel leaves its streams alone
-    make_chapter(tmp_path, "import os\nos.system('echo careful >&2; sleep 1')")
-    assert run(tmp_path, "baseline").count("careful") == 1
+    code = """import os, threading, time
+import pbnn_core as pb
+def job(seed):
+    return {"status": os.system(f"echo careful {seed} >&2; sleep 1")}
+found = pb.runs.sweep(job, {}, seeds=[0, 1])
+threading.Thread(target=time.sleep, args=[60]).start()  # a kernel that is slow to end is killed"""
+    make_chapter(tmp_path, code)
+    log = run(tmp_path, "baseline", JOBS="2")
+    assert log.count("careful 0") == log.count("careful 1") == 1
+    assert "Warning" not in log
 
 
 def test_a_text_edit_is_caught_and_can_be_synced(chapter):
