@@ -218,7 +218,8 @@ class NoDraws(bandits.Neural):
 # | Rows in the exact GP | At most 600 | All |
 #
 # Unlike the source's, our agents all standardise the rewards, use Adam, and do not clip gradients. No agent has settings of its own for any problem. But the Laplace ensemble is our own design, developed on other
-# trials of these problems, and the others were not tuned at all. That favours it.
+# trials of these problems, and the others were not tuned at all. That favours it. What led us to average its networks was a weakness seen in the trials below, so we also ran
+# the whole chapter with `SEED=1`, whose trials played no part in the design. Every finding held there.
 
 # %% tags=["hide-cell"]
 SIX = ["mushroom", "statlog", "covertype", "financial", "jester", "adult"]
@@ -424,7 +425,8 @@ if run.profile == "full":
 # {glue:text}`wheel-laplace-no-draws`. On the easy wheel it also explores to better effect than chance does. On the hard one *Random 20%* has {glue:text}`wheel-random-20`, and our trials cannot tell the two apart.
 #
 # **It is not the best agent, though.** The plain linear one has {glue:text}`wheel-linear`, and the neural linear one is in the same group. So is a single Laplace network, which explores more than the
-# average of three, and has {glue:text}`wheel-laplace-one-network`; the intervals within this group overlap. What these four share is a Gaussian with a full covariance,
+# average of three, and has {glue:text}`wheel-laplace-one-network`. Since a few stuck trials decide these means, thirty cannot tell whether averaging costs anything here.
+# What these four share is a Gaussian with a full covariance,
 # computed from the data. That is no guarantee: the GP has one too, and on the hard wheel it often gets stuck.
 #
 # **The variational networks explore too little, or in the wrong places.** The PBNN and the fBNN do improve on greedy play, clearly so on the easy wheel. But at both radii they, BBB and Alpha have more regret on average than playing at random in 5% of the rounds. In many trials they stay with the safe
