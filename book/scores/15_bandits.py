@@ -168,7 +168,7 @@ assert (
 # the inverse covariance of a Gaussian, and {ref}`chapter 18 <random-subset>` builds it from scratch. What matters here is that its doubt is computed from the data, and is not learned by gradient
 # steps: an arm that has never been tried in some region stays uncertain there.
 #
-# It plays the arm that is best on the *average* of its three networks' draws. A network fits some of the noise in its rewards, and each fits it differently, so their average predicts better than any one.
+# It plays the arm that is best on the *average* of its three networks' draws. A network fits some of the noise in its rewards, and each fits it differently, so their average predicts better than a typical one of them.
 # But an average of three independent draws also has only $1 / \sqrt 3$ of their std. So this agent explores less than Thompson sampling would, and we shall see what that gains and what it costs.
 #
 # The fBNN needs a prior on functions of a context and an arm. It is a Gaussian process (GP) that learns a vector $e_a$ for each arm, so that arms with nearby vectors share what they learn
@@ -425,9 +425,9 @@ if run.profile == "full":
 # {glue:text}`wheel-laplace-no-draws`. On the easy wheel it also explores to better effect than chance does. On the hard one *Random 20%* has {glue:text}`wheel-random-20`, and our trials cannot tell the two apart.
 #
 # **It is not the best agent, though.** The plain linear one has {glue:text}`wheel-linear`, and the neural linear one is in the same group. So is a single Laplace network, which explores more than the
-# average of three, and has {glue:text}`wheel-laplace-one-network`. Since a few stuck trials decide these means, thirty cannot tell whether averaging costs anything here.
-# What these four share is a Gaussian with a full covariance,
-# computed from the data. That is no guarantee: the GP has one too, and on the hard wheel it often gets stuck.
+# average of three, and has {glue:text}`wheel-laplace-one-network`. What these four share is a Gaussian with a full covariance,
+# computed from the data. That is no guarantee: the GP has one too, and on the hard wheel it often gets stuck. A few stuck trials decide these means, so thirty trials cannot
+# tell whether averaging costs anything here.
 #
 # **The variational networks explore too little, or in the wrong places.** The PBNN and the fBNN do improve on greedy play, clearly so on the easy wheel. But at both radii they, BBB and Alpha have more regret on average than playing at random in 5% of the rounds. In many trials they stay with the safe
 # arm for good, as the greedy network does. Our guess is that this is the narrow band of the last chapter. Longer training widened that band, so these agents may do better on the source's schedule.
@@ -586,10 +586,11 @@ if run.profile == "full":
 #
 # Why so little? A likely reason is that varied contexts lead even a greedy agent to try every arm {cite:p}`bastani2021`. We have not tested that.
 #
-# **The Laplace ensemble loses nothing to the greedy network.** Its mean regret is lower on each of the six problems, by {glue:text}`laplace-gain` points on average, for {glue:text}`laplace-time` times the computing time.
+# **The Laplace ensemble loses nothing to the greedy network.** Over all 60 trials, its mean regret is lower on each of the six problems, by {glue:text}`laplace-gain` points on average, for {glue:text}`laplace-time` times the computing time.
 #
 # **Much of that is due to the average, and exploring is not free everywhere.** Three networks save {glue:text}`average-gain` points on one Laplace network. The draws save {glue:text}`draws-gain` on playing the mean, nearly all of it on
 # `mushroom` and `financial`. On `covertype` and `jester` they cost up to {glue:text}`draws-worst`. That is the price of an agent which also finds the wheel's prizes.
+# The five trials of the table above are too few to show effects of this size, and some of its cells point the other way.
 #
 # Our Bayes by Backprop does much better than the talk's, and ours trains far less. To settle whether the fBNN's lead returns on the source's schedule takes the `paper` profile, which has never been run. Scaling our times by its
 # steps, rows and draws gives about {glue:text}`fbnn-hours` CPU hours for the fBNN's row alone.
