@@ -125,7 +125,7 @@ class Objective:
                 likelihood.log_scale.grad = (count - squares * factor)[:, None]
             terms = {"nll": squares.mul_(factor / 2).add_(count * (log_noise + _LOG_ROOT_TWO_PI))}
             layout.loc.grad, prior = loc_grad.mul_(by_row), model.prior
-            is_plain = not (model.samples_kl or model.weight_decay)
+            is_plain = not model.samples_kl
             if isinstance(posterior, MeanField):
                 posterior.log_std.grad = log_std_grad.mul_(by_weight)
             if isinstance(posterior, MeanField) and type(prior) is GaussianPrior and is_plain:
@@ -133,7 +133,12 @@ class Objective:
                 loc_grad.view(-1).index_add_(0, layout.index, means, alpha=prior_precision)
                 log_std_grad.addcmul_(std, std, value=prior_precision).sub_(1)
                 kl = prior.kl(means, posterior.log_std)
-                return terms | {"kl": torch.segment_reduce(kl, "sum", lengths=self.counts)}
+                terms["kl"] = torch.segment_reduce(kl, "sum", lengths=self.counts)
+                if model.weight_decay:
+                    offset = layout.offset_of_points()
+                    loc_grad.add_(offset, alpha=model.weight_decay)
+                    terms["decay"] = offset.square().sum(1) * (model.weight_decay / 2)
+                return terms
         draws = layout.table(layout.bayesian_means() + std * noise)
         return terms | model.penalties(draws)
 
