@@ -16,7 +16,9 @@ STEPS = {16: 400, 64: 200, 256: 40, 1024: 6}
 def fitted(width: int, steps: int, objective: Any) -> tuple[float, float]:
     """The seconds, and the last loss."""
     x = torch.linspace(-1, 1, 128 * 8).view(8, 128).T
-    model = pb.PartialBayes(lambda: pb.mlp(8, width, width, 1), members=10, seed=0)
+    model = pb.PartialBayes(
+        lambda: pb.mlp(8, width, width, 1), inference="mean_field", members=10, seed=0
+    )
     options = {"steps": steps, "lr": 1e-3, "objective": objective, "seed": 0, "progress": False}
     began = time.perf_counter()  # the compiler runs in other processes
     loss = pb.fit(model, x, x[:, :1].sin(), **options).loss[-1].mean().item()

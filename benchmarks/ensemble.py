@@ -29,6 +29,7 @@ def ours(names: Any, fractions: list[float], samples: int) -> tuple[list[Tensor]
         fraction=fractions * len(names),
         prior=pb.GaussianPrior(peers.PRIOR_STD),
         likelihood=pb.GaussianLikelihood(peers.NOISE_STD),
+        inference="mean_field",
         seed=0,
     )
     state = model.state_dict()

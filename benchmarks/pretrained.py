@@ -49,6 +49,7 @@ def wrapped(network: torch.nn.Module, select: str) -> pb.PartialBayes:
         prior=pb.GaussianPrior(0.1),
         prior_center="start",
         likelihood=pb.CategoricalLikelihood(),
+        inference="mean_field",
         output="logits",
         seed=0,
     )

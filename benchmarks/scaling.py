@@ -21,7 +21,9 @@ Work = Callable[[], object]
 
 def training(rows: int = 128, members: int = 10, width: int = 64, draws: int = 1) -> Work:
     x = torch.randn(rows, 8)
-    model = pb.PartialBayes(lambda: pb.mlp(8, width, width, 1), members=members, seed=0)
+    model = pb.PartialBayes(
+        lambda: pb.mlp(8, width, width, 1), inference="mean_field", members=members, seed=0
+    )
     return partial(pb.fit, model, x, x[:, :1], steps=10, samples=draws, progress=False)
 
 

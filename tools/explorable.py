@@ -32,6 +32,7 @@ def _network() -> torch.nn.Module:
 def _ensemble(build: Callable[[], torch.nn.Module], seed: int, **options: Any) -> pb.PartialBayes:
     prior = pb.GaussianPrior(SETTINGS.prior_std)
     likelihood = pb.GaussianLikelihood(SETTINGS.noise_std)
+    options = {"inference": "mean_field"} | options
     return pb.PartialBayes(build, prior=prior, likelihood=likelihood, seed=seed, **options)
 
 

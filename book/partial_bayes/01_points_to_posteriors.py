@@ -291,6 +291,7 @@ assert_close((df_dw * theta[1].exp() * eps + df_dlog_sigma).mean(0), exact[1])
 model = pb.PartialBayes(
     lambda: pb.mlp(1, 1),
     fraction=1,
+    inference="mean_field",
     prior=pb.GaussianPrior(prior_std),
     likelihood=pb.GaussianLikelihood(noise_std),
     seed=seed,

@@ -477,7 +477,9 @@ class Example(nn.Module):
 
 def build(kl):
     likelihood = pb.GaussianLikelihood(noise_std)
-    return pb.PartialBayes(Example(), select="marked", likelihood=likelihood, kl=kl)
+    return pb.PartialBayes(
+        Example(), select="marked", likelihood=likelihood, inference="mean_field", kl=kl
+    )
 
 
 def unpack(model):
@@ -623,7 +625,9 @@ module = pb.mlp(1, 16, 1, activation="tanh")
 nn.utils.vector_to_parameters(start, module.parameters())
 parts = zip(module.named_parameters(), mask.split([16, 16, 16, 1]), strict=True)
 masks = {name: part.view_as(weight) for (name, weight), part in parts}
-model = pb.PartialBayes(module, select=masks, likelihood=pb.GaussianLikelihood(noise_std))
+model = pb.PartialBayes(
+    module, select=masks, likelihood=pb.GaussianLikelihood(noise_std), inference="mean_field"
+)
 
 optimiser = torch.optim.Adam(model.parameters(), 0.05)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 30)

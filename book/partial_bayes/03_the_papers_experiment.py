@@ -93,6 +93,7 @@ lines = pb.PartialBayes(
     fraction=0.5,
     members=3,
     likelihood=pb.GaussianLikelihood(0.5),
+    inference="mean_field",
     initial_std=0.2,
     seed=seed,
 )
@@ -216,6 +217,7 @@ def experiment(reading, function, seed):
         fraction=fractions(settings.tenth),
         prior=pb.GaussianPrior(settings.prior_std),
         likelihood=pb.GaussianLikelihood(settings.noise_std),
+        inference="mean_field",
         initial_std=math.exp(-5),
         seed=seed,
     ).to(run.device)
@@ -459,7 +461,10 @@ def on_concrete(split, seed):
     x = (X - X[train].mean(0)) / X[train].std(0)
     y = (strength - strength[train].mean()) / unit
     model = pb.PartialBayes(
-        lambda: pb.mlp(8, 40, 40, 1, activation="rbf"), fraction=fractions(), seed=seed
+        lambda: pb.mlp(8, 40, 40, 1, activation="rbf"),
+        fraction=fractions(),
+        inference="mean_field",
+        seed=seed,
     ).to(run.device)
     steps = run.size(quick=20, full=3000)
     pb.fit(model, x[train], y[train], steps=steps, lr=0.005, batch_size=128, seed=seed)

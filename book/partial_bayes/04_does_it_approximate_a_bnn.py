@@ -454,7 +454,9 @@ def trained(reading, function, seed, *, steps=None, samples=3, build=network, **
     """Trained as in the paper or, given ``steps``, for that many on a cosine."""
     settings = READINGS[reading]
     prior, noise = pb.GaussianPrior(settings.prior_std), pb.GaussianLikelihood(settings.noise_std)
-    model = pb.PartialBayes(build, prior=prior, likelihood=noise, seed=seed, **options)
+    model = pb.PartialBayes(
+        build, prior=prior, likelihood=noise, inference="mean_field", seed=seed, **options
+    )
     short = run.size(quick=3, full=settings.steps[function])
     how = {"steps": short, "lr": settings.lr, "samples": run.size(quick=1, full=samples, paper=10)}
     if steps:
@@ -1057,6 +1059,7 @@ linear = pb.PartialBayes(
     lambda: torch.nn.Linear(60, 1, bias=False),
     fraction=[0.1, 0.5, 1],
     likelihood=pb.GaussianLikelihood(0.5),
+    inference="mean_field",
     initial_std=0.3,
 )
 how = {"steps": 400, "samples": 30, "lr": 0.03, "schedule": "cosine", "progress": False}
@@ -1143,7 +1146,10 @@ def collapse(variant, seed):
     x, y = data("scaled", "f3", seed)
     options = {"likelihood": pb.GaussianLikelihood(0.5), "members": 4, "seed": seed}
     model = pb.PartialBayes(
-        network, weight_decay=float(variant == "prior on the points"), **options
+        network,
+        inference="mean_field",
+        weight_decay=float(variant == "prior on the points"),
+        **options,
     )
     rows = []
 

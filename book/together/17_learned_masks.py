@@ -64,7 +64,9 @@ run = pb.runs.start(profile, device, seed)
 # %%
 x = torch.linspace(-1, 1, 20)[:, None]
 rule = pb.LearnedMask(x, x.sin(), steps=10, progress=False)
-model = pb.PartialBayes(lambda: pb.mlp(1, 13, 1).to(run.device), fraction=0.25, select=rule)
+model = pb.PartialBayes(
+    lambda: pb.mlp(1, 13, 1).to(run.device), fraction=0.25, select=rule, inference="mean_field"
+)
 assert abs(sum(p.sum() for p in rule.probabilities.values()) - 10) < 0.01
 assert model.bayesian_counts == (10,)
 
@@ -165,7 +167,9 @@ def three_weights(rule, seed):
     options = {"steps": run.size(quick=3, full=300), "lr": 0.03, "progress": False}
     rule = pb.LearnedMask(x, y, held_out=held_out, **WAYS[rule], **options)
     line, noise = nn.Linear(3, 1, bias=False).to(run.device), pb.GaussianLikelihood(0.3)
-    pb.PartialBayes(line, fraction=1 / 3, select=rule, likelihood=noise, seed=seed)
+    pb.PartialBayes(
+        line, fraction=1 / 3, select=rule, likelihood=noise, inference="mean_field", seed=seed
+    )
     return dict(zip(["known", "in doubt", "idle"], rule.probabilities["weight"][0, 0], strict=True))
 
 
@@ -230,7 +234,12 @@ def contest(network, x, y, seed, steps, batch_size=None, **options):
         if select is None:
             mask = {"fraction": 0, "members": len(FRACTIONS)}
         model = pb.PartialBayes(
-            lambda: network().to(run.device), weight_decay=1.0, seed=seed, **mask, **options
+            lambda: network().to(run.device),
+            inference="mean_field",
+            weight_decay=1.0,
+            seed=seed,
+            **mask,
+            **options,
         )
         if means:
             model.load_state_dict(model.state_dict() | {f"mean.{k}": v for k, v in means.items()})
