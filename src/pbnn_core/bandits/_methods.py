@@ -60,7 +60,7 @@ class Greedy:
             self.network,
             members=trials * agent.members,
             likelihood=_PlayedArm(self.noise_std),
-            **self.model_options(),
+            **{"inference": "mean_field"} | self.model_options(),
         ).to(agent.device)
         self.state: dict[str, Any] | None = None
         self.histories: list[tuple[Tensor, Tensor]] = []

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from pbnn_core.models import _saving
+from pbnn_core.models import _choices, _saving
 from pbnn_core.models._batched import inputs
 from pbnn_core.models._batched.layout import Dense, Layout
 from pbnn_core.models.posteriors.conditioned import Conditioned
@@ -15,7 +15,7 @@ from pbnn_core.models.posteriors.conditioned import Conditioned
 if TYPE_CHECKING:
     from pbnn_core.models.partial_bayes import PartialBayes
 
-VERSION = 1
+VERSION = 2  # it adds what was inferred; a state without that has version 1
 
 
 @torch.no_grad()
@@ -30,11 +30,12 @@ def export(model: "PartialBayes") -> dict[str, Tensor]:
     masks = [dense["mask"][name].reshape(layout.members, -1) for name in layout.trainable]
     places = torch.cat(masks, 1).nonzero()[:, 1]
     state = {
-        "bayesian_format_version": torch.tensor(VERSION),
+        "bayesian_format_version": torch.tensor(VERSION if model.inferred else 1),
         "base": _digest(layout, dense, changed),
         "counts": torch.tensor(layout.counts),
         "places": places.int() if layout.size < 2**31 else places,
     }
+    state |= _choices.export(model)
     state |= _learned(model) | {f"buffer.{name}": buffer for name, buffer in changed.items()}
     return {key: tensor.detach().clone() for key, tensor in state.items()}
 
@@ -48,8 +49,12 @@ def _learned(model: "PartialBayes") -> dict[str, Tensor]:
 
 @torch.no_grad()
 def load(model: "PartialBayes", state: Mapping[str, Tensor]) -> None:
-    """A ``ValueError`` leaves the model as it was."""
     layout, device = model.weight_layout, model.weight_layout.loc.device
+    if not isinstance(state, Mapping) or "bayesian_format_version" not in state:
+        raise ValueError("it does not come from bayesian_state_dict")
+    _saving.check_version(state["bayesian_format_version"], VERSION)
+    _choices.restore(model, state)
+    state = {key: tensor for key, tensor in state.items() if key not in _choices.export(model)}
     _check(model, state)
     state = {key: tensor.to(device) for key, tensor in state.items()}
     dense, buffers = layout.dense(as_given=True), _part(state, "buffer.")
@@ -72,9 +77,6 @@ def _part(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
 
 
 def _check(model: "PartialBayes", state: Mapping[str, Tensor]) -> None:
-    if not isinstance(state, Mapping) or "bayesian_format_version" not in state:
-        raise ValueError("it does not come from bayesian_state_dict")
-    _saving.check_version(state["bayesian_format_version"], VERSION)
     layout, is_conditioned = model.weight_layout, isinstance(model.weight_posterior, Conditioned)
     count = int(state["counts"].sum()) if "counts" in state else 0
     shapes: dict[str, tuple[int, ...]] = {"counts": (layout.members,), "places": (count,)}

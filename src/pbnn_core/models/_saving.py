@@ -9,17 +9,19 @@ from pbnn_core.models._batched.layout import Dense, Layout
 from pbnn_core.models.posteriors import Posterior
 from pbnn_core.models.posteriors.conditioned import Conditioned
 
-VERSION = 2  # it adds `posterior.NAME`, so a mean-field model still writes version 1
+# Version 2 adds `posterior.NAME`, and 3 what was inferred. A state has the lowest that holds it.
+VERSION = 3
 _KINDS = ("mean", "std", "mask", "center", "buffer", "posterior")
 
 
 @torch.no_grad()
-def export(layout: Layout, posterior: Posterior) -> dict[str, Tensor]:
+def export(layout: Layout, posterior: Posterior, inferred: dict[str, Tensor]) -> dict[str, Tensor]:
     dense = layout.dense()
     dense["std"] = layout.scatter(posterior.std().double())
     dense["posterior"] = {name: tensor.detach() for name, tensor in posterior.state().items()}
     tensors = {f"{kind}.{name}": tensor for kind in _KINDS for name, tensor in dense[kind].items()}
-    return {"format_version": torch.tensor(VERSION if dense["posterior"] else 1)} | tensors
+    version = VERSION if inferred else 2 if dense["posterior"] else 1
+    return {"format_version": torch.tensor(version)} | tensors | inferred
 
 
 def mismatch(state: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> str | None:
@@ -46,7 +48,7 @@ def load(
     absent = sorted(key for key in own.keys() - given.keys() if key.startswith("posterior."))
     if absent and not all(torch.equal(m, own[f"mask.{n}"]) for n, m in dense["mask"].items()):
         raise ValueError(f"it has other masks, and so must have {absent} too")
-    layout.pack(dense)
+    layout.pack(dense | {"units": layout.units})
     posterior.restore(layout.counts, layout.gather(layout.join(dense["std"])), dense["posterior"])
 
 

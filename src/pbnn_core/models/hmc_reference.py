@@ -22,7 +22,8 @@ from pbnn_core.models.training.batches import TensorBatches
 class HMCReference:
     """Draws from a model's exact posterior. Making one runs the sampler, on all rows at once.
 
-    The model is not changed. Its prior and likelihood define the target, with layers in eval
+    The model is not changed. Its prior and likelihood, as given or as inferred, define the target,
+    with layers in eval
     mode and any learned noise held at its fitted value. Chains start at draws from the model's
     own posterior, so fit it first, and see :meth:`mixing` before you trust the result.
 
@@ -88,10 +89,14 @@ class HMCReference:
                 f"prior is over {model.prior.dimension} weights, but over='all' samples "
                 f"{self._padding.shape[1]}"
             )
+        self._unit: Any = 1
+        if model.inferred.get("method") == "sampling":  # it found a scale for each weight
+            variances = 1 / model.weight_posterior.get_buffer("inclusion")
+            self._unit = self._padding.add(variances.sqrt().expand(chains, -1), fill=1)
         log_prob = functools.partial(self._log_prob, x=x, y=y)
         index = model.weight_layout.index if over == "marked" else self._layout.index
         force = fused_force.force(model, x, y, index=index, padding=self._padding, chains=chains)
-        options.setdefault("force", force)
+        options.setdefault("force", None if isinstance(self._unit, Tensor) else force)
         self.chains = samplers.hmc(
             log_prob if self._network.recurrent else _cuda_graph.capturable(log_prob),
             self._padding.add(start),
@@ -128,7 +133,7 @@ class HMCReference:
             total = log_likelihood(position)
         else:  # it may have a checkpoint, which the sampler's autograd.grad cannot pass
             total = with_gradient_alone(log_likelihood, position)
-        return total + self._padding.log_prior(self._prior, position)
+        return total + self._padding.log_prior(self._prior, position / self._unit)
 
 
 def _centred_layout(model: PartialBayes, over: str) -> Layout:
@@ -146,6 +151,9 @@ def _starts(model: PartialBayes, layout: Layout, chains: int, seed: int) -> Tens
     """``[chains, members, P]``: Gaussian draws with the model's means and stds, measured from the
     means of ``layout``."""
     generator = _random.generator(_random.derive(seed, "start"), layout.loc.device)
+    if model.inferred.get("method") == "sampling":  # the average of its chains is no network
+        draws = model.draw_weights(chains, generator=generator).detach()
+        return draws - layout.means()
     marginals, centres, starts = model.posterior(), layout.dense()["mean"], {}
     for name in layout.trainable:
         mean, std = marginals[name]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pbnn_core import _checks, _random
-from pbnn_core.models import _bayesian_state, _conditioning, _saving, _start
+from pbnn_core.models import _bayesian_state, _choices, _conditioning, _saving, _start
 from pbnn_core.models._batched import chunks, hooks, inputs, precision
 from pbnn_core.models._batched.forward import BatchedNetwork
 from pbnn_core.models._batched.inputs import Inputs
@@ -25,10 +25,10 @@ from pbnn_core.models.likelihoods import (
     with_member_axis,
 )
 from pbnn_core.models.objectives import negative_elbo
-from pbnn_core.models.posteriors import FAMILIES, Laplace, Posterior, linearised
+from pbnn_core.models.posteriors import FAMILIES, Laplace, MeanField, Posterior, linearised
 from pbnn_core.models.posteriors.conditioned import Conditioned
 from pbnn_core.models.predictive import Predictive
-from pbnn_core.models.priors import GaussianPrior, ScaleMixturePrior, as_prior
+from pbnn_core.models.priors import GaussianPrior, ScaleMixturePrior, SparseInputs, as_prior
 from pbnn_core.models.selection import rules
 from pbnn_core.models.training import batches
 
@@ -94,6 +94,7 @@ class PartialBayes(nn.Module):
 
     #: What the last :meth:`condition` returned, also if :func:`fit` called it. It is not saved.
     diagnostics: dict[str, Tensor]
+    inferred: dict[str, Any]
 
     def __init__(
         self,
@@ -106,7 +107,7 @@ class PartialBayes(nn.Module):
         select: rules.Select | rules.Trained = "random",
         prior: GaussianPrior | ScaleMixturePrior | Distribution | None = None,
         likelihood: Likelihood | None = None,
-        inference: str | type[Posterior] = "mean_field",
+        inference: str | type[Posterior] = "auto",
         rescale_prior: bool | None = None,
         kl: str = "auto",
         prior_center: str = "zero",
@@ -126,8 +127,17 @@ class PartialBayes(nn.Module):
         self.weight_decay = _checks.positive("weight_decay", weight_decay, or_zero=True)
         self.samples_kl = kl == "sampled"
         if not (isinstance(inference, type) and issubclass(inference, Posterior)):
-            _checks.one_of("inference (unless it is a subclass of Posterior)", inference, FAMILIES)
-            inference = FAMILIES[inference]
+            names = ("auto", *FAMILIES)
+            _checks.one_of("inference (unless it is a subclass of Posterior)", inference, names)
+        family = FAMILIES.get(inference, MeanField) if isinstance(inference, str) else inference
+        self.inference, self.inferred, self.is_fitting = inference, {}, False
+        is_unsaid = {
+            "prior": prior is None,
+            "likelihood": likelihood is None,
+            "kl": kl == "auto",
+            "subset": budgets[0] is None and rules.is_named(select, "random") and train_points,
+        }
+        self.unsaid = frozenset(name for name, holds in is_unsaid.items() if holds)
         self.prior = as_prior(prior)
         if kl == "closed" and not isinstance(self.prior, GaussianPrior):
             raise ValueError("kl='closed' needs a GaussianPrior; use kl='sampled' with this prior")
@@ -145,20 +155,23 @@ class PartialBayes(nn.Module):
         }
         self.starts_at_random = seed is None and not isinstance(network, nn.Module)
         self.selects_by_importance = rules.is_named(select, "importance")
-        self.diagnostics, seed = {}, _random.resolve(seed)
+        self.diagnostics, self.initial_std = {}, initial_std
+        self.seed = seed = _random.resolve(seed)
         made = _start.networks(network, len(budgets), seed)
         self.batched_network = BatchedNetwork(made[0], output, independent_rows)
         trainable = {name: p for name, p in made[0].named_parameters() if p.requires_grad}
         rule, self.eligible = rules.narrow(select, within, list(trainable), budgets[0])
         start = functools.partial(_start.dense, made, centered=prior_center == "start", seed=seed)
-        build = functools.partial(self._build, trainable, inference, initial_std)
+        self._says_rescale = rescale_prior
+        self._is_random = self.selects_by_importance or rules.is_named(rule, "random")
+        build = functools.partial(self._build, trainable, family)
         means: dict[str, Tensor] = {}
         if isinstance(rule, rules.Trained):
             build(start([0] * len(made), "random", self.eligible), train_points=True)
             total = self.weight_layout.size_of(self.eligible)
             counts = [rules.exact_count(budget, total) for budget in budgets]
             scores, means = rule.learn(self, counts, initial_std, train_points, seed)
-            dense = start(budgets, scores, self.eligible)
+            dense = start(budgets, scores, self.eligible) | {"units": self.weight_layout.units}
         else:
             dense = start(budgets, rule, self.eligible)
         dense["mean"] = dense["mean"] | means
@@ -170,30 +183,79 @@ class PartialBayes(nn.Module):
                 f"prior is over {self.prior.dimension} weights, but the members have "
                 f"{self.bayesian_counts} Bayesian ones"
             )
-        self.rescale_prior = _conditioning.set_up(self, rescale_prior, rule, kl)
+        _conditioning.check_options(self)
 
     def _build(
         self,
         trainable: Mapping[str, Tensor],
         family: type[Posterior],
-        std: float,
         dense: Dense,
         *,
         train_points: bool,
     ) -> None:
         found = {name: hooks.of_tensor(p) for name, p in trainable.items() if hooks.of_tensor(p)}
-        layout = Layout(dense, list(trainable), train_points=train_points, hooks=found)
-        self.weight_layout = layout
-        stds = torch.full_like(layout.index, std, dtype=torch.float64)
-        self.weight_posterior = family(layout.counts, stds)
-        for part in (self.prior, self.likelihood, self.weight_posterior):
+        self.weight_layout = Layout(dense, list(trainable), train_points=train_points, hooks=found)
+        self.set_posterior(family)
+
+    def set_posterior(self, family: type[Posterior]) -> None:
+        """A new one, for the weights that are Bayesian now.
+
+        :meta private:
+        """
+        layout = self.weight_layout
+        stds = torch.full_like(layout.index, self.initial_std, dtype=torch.float64)
+        self.weight_posterior = posterior = family(layout.counts, stds)
+        for part in (self.prior, self.likelihood, posterior):
             part.to(layout.loc)
+        is_wanted = self._is_random if self._says_rescale is None else self._says_rescale
+        self.rescale_prior = bool(is_wanted) and isinstance(posterior, Conditioned)
+        if self.rescale_prior:
+            shares = layout.loc.new_tensor(layout.counts) / layout.size_of(self.eligible)
+            posterior.inclusion = shares.detach()[posterior.member]
         for name, tensor in self.weight_posterior.state().items():
             if tensor.shape[:1] != stds.shape:
                 raise ValueError(
                     f"{family.__name__}.{name} must have a row for each of the {len(stds)} "
                     f"Bayesian weights, got shape {tuple(tensor.shape)}"
                 )
+
+    @property
+    def infers_prior(self) -> bool:
+        """:meta private:"""
+        is_covered = bool(self.weight_decay) and not any(self.weight_layout.counts)
+        return "prior" in self.unsaid and not is_covered or isinstance(self.prior, SparseInputs)
+
+    @property
+    def infers_noise(self) -> bool:
+        """:meta private:"""
+        return any(parameter.requires_grad for parameter in self.likelihood.parameters())
+
+    @property
+    def is_specified(self) -> bool:
+        """:meta private:"""
+        return not (self.infers_prior or self.infers_noise)
+
+    @property
+    def needs_kl(self) -> bool:
+        """:meta private:"""
+        return "kl" not in self.unsaid or not isinstance(self.prior, GaussianPrior)
+
+    @property
+    def needs_conditioning(self) -> bool:
+        """:meta private:"""
+        return bool(self._says_rescale or self.selects_by_importance)
+
+    def moving(self) -> list[Tensor]:
+        """All that training changes.
+
+        :meta private:
+        """
+        return [*self.parameters(), *self.weight_layout.held("stateful").values()]
+
+    def summary(self) -> str:
+        """A few lines on the posterior, the likelihood, the prior and the training, as they were
+        given or inferred."""
+        return _choices.summary(self)
 
     @property
     def members(self) -> int:
@@ -424,7 +486,9 @@ class PartialBayes(nn.Module):
         """
         data = batches.for_model(self, x, y, weights, batch_size, per_member)
         seed = _random.resolve(seed)
-        self.diagnostics = _conditioning.condition(self, data, seed, progress, **options)
+        with _choices.undone_on_error(self):
+            _conditioning.choose(self, data)
+            self.diagnostics = _conditioning.condition(self, data, seed, progress, **options)
         return self.diagnostics
 
     def predict(
@@ -449,9 +513,10 @@ class PartialBayes(nn.Module):
         """
         options: dict[str, Any] = {"samples": _checks.count("samples", samples)}
         posterior: Posterior | None = self.weight_posterior
-        if use_means or not any(self.bayesian_counts):
+        is_missing = isinstance(posterior, Conditioned) and not posterior.is_ready
+        if use_means or not any(self.bayesian_counts) or is_missing and self.is_fitting:
             posterior, options = None, {"seed": seed}
-        elif isinstance(posterior, Conditioned) and not posterior.is_ready:
+        elif is_missing:
             raise RuntimeError(
                 "there is no posterior yet: call fit or condition first, or pass use_means=True"
             )
@@ -485,7 +550,8 @@ class PartialBayes(nn.Module):
                 another likelihood or another ``inference``. It is left as it was.
         """
         try:
-            _bayesian_state.load(self, state)
+            with _choices.undone_on_error(self):
+                _bayesian_state.load(self, state)
         except ValueError as error:
             raise ValueError(f"cannot load this state: {error}") from None
 
@@ -493,9 +559,18 @@ class PartialBayes(nn.Module):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         """As for any module, but a state that is refused changes nothing."""
-        if strict and (problem := _saving.mismatch(state_dict, self.state_dict())):
-            raise RuntimeError(f"cannot load this state_dict: {problem}")
-        return super().load_state_dict(state_dict, strict, assign)
+        with _choices.undone_on_error(self):
+            self._prepare_for(state_dict)
+            if strict and (problem := _saving.mismatch(state_dict, self.state_dict())):
+                raise RuntimeError(f"cannot load this state_dict: {problem}")
+            return super().load_state_dict(state_dict, strict, assign)
+
+    def _prepare_for(self, state: Mapping[str, Any]) -> None:
+        if "format_version" in state and int(state["format_version"]) <= _saving.VERSION:
+            try:
+                _choices.restore(self, state)
+            except ValueError as error:
+                raise RuntimeError(f"cannot load this state_dict: {error}") from None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Half precision is for the network alone."""
@@ -504,7 +579,7 @@ class PartialBayes(nn.Module):
         return super()._apply(fn, recurse=False)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        state = _saving.export(self.weight_layout, self.weight_posterior)
+        state = _saving.export(self.weight_layout, self.weight_posterior, _choices.export(self))
         destination.update({prefix + key: tensor for key, tensor in state.items()})
 
     def _load_from_state_dict(
@@ -518,6 +593,7 @@ class PartialBayes(nn.Module):
         errors: list[str],
     ) -> None:
         state = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        self._prepare_for(state)
         own, parts = self.state_dict(), dict(self.named_children())
         try:
             _saving.load(state, own, self.weight_layout, self.weight_posterior)

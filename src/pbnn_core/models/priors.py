@@ -49,6 +49,23 @@ class GaussianPrior(Prior):
         return f"std={self.std:g}"
 
 
+class SparseInputs(GaussianPrior):
+    """What an inferred prior starts from: a Gaussian, and a way to switch idle inputs off.
+
+    In training that is a group lasso on the weights that leave each input. Held-out rows choose
+    between a weak one, for a sharp function, and a strong one, for a smooth function.
+    """
+
+    def lassos(self, inputs: int) -> list[list[float]]:
+        """The weak and the strong one, each with a strength an input."""
+        return [[0.5] * inputs, [4.0] * inputs]
+
+    def widths(self, layout: Any) -> Tensor | None:
+        """Factors ``[K]`` of the prior variances in a Laplace posterior. With None, the marginal
+        likelihood chooses one."""
+        return None
+
+
 class ScaleMixturePrior(Prior):
     """Each weight comes from a wide centred Gaussian with probability ``wide_share``, or a narrow.
 

@@ -17,13 +17,13 @@ Run = Callable[[Tensor], Tensor]
 Widen = Callable[[Tensor, Callable[[], Tensor], Tensor], Tensor]
 
 _OUTPUTS = 2**15  # of one network in a block
-ROWS_A_RUN = 512  # so that the activations stay in the cache
+_ROWS_A_RUN = 512  # so that the activations stay in the cache
 _KEPT_BLOCKS = 4
 
 
 def in_parts(run: Run, x: Tensor) -> Tensor:
     with torch.no_grad():
-        return torch.cat([run(part) for part in x.split(ROWS_A_RUN)], 2)
+        return torch.cat([run(part) for part in x.split(_ROWS_A_RUN)], 2)
 
 
 class Blocks:

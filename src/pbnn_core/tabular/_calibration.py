@@ -1,12 +1,11 @@
-"""Fitting an estimator's spread to rows that it did not train on.
+"""Fitting the spread of a regressor's mixture to rows that it did not train on.
 
 ``output`` is the ensemble's ``[samples, members, N, ...]`` on the rows of ``held``.
 """
 
 import functools
-import math
-from collections.abc import Iterable, Iterator
-from itertools import product
+from collections.abc import Callable, Iterator
+from itertools import accumulate, product
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,14 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
+from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.predictive import DRAWS
-from pbnn_core.tabular._noise import Mixture, MixtureNoise, TemperedClasses, scale_disagreement
-from pbnn_core.tabular._rows import HeldOut
+from pbnn_core.models.training.calibration import CalibratesItself
+from pbnn_core.models.training.held_out import HeldOut
+from pbnn_core.tabular import _networks
+from pbnn_core.tabular._noise import Mixture, MixtureNoise, scale_disagreement
 
 _LEVELS = (0.8, 0.85, 0.9, 0.95)  # the intervals whose coverage is matched
-_LOGS = tuple(np.linspace(-1.5, 2.5, 41).tolist())  # of the temperatures that are tried
 _MEDIAN_ERROR = 0.6745  # of a standard Gaussian
 _CONTINUOUS = 0.02  # stds; half the smallest step of a target that is no grade
 _UNSEEN = 2  # members differ about this much more, in variance, on rows that none has seen
@@ -32,7 +33,66 @@ def noise(settings: dict[str, Any], flat: bool = False) -> MixtureNoise:
     )
 
 
-def rough_score(held: HeldOut, output: Tensor, least: list[float]) -> float:
+class CalibratedMixture(MixtureNoise, CalibratesItself):
+    """The regressor's likelihood in ``fit``. ``samples`` and ``seed`` are those of its predictions.
+
+    ``found`` gets the settings for :func:`noise`: as ``"calibration"`` without the Laplace
+    posterior, and as ``"laplace"`` with it.
+    """
+
+    def __init__(self, least: list[float], samples: int, seed: int) -> None:
+        super().__init__(least)
+        self.samples, self.seed = samples, seed
+        each = {"stretch": 1.0, "floor": 0.0, "spread": 1.0, "doubt": 0.0}
+        unchanged = {name: [value] * len(least) for name, value in each.items()}
+        self.found = {"calibration": unchanged | {"least": least, "df": self.df}}
+
+    def score(self, model: PartialBayes, held: HeldOut) -> float:
+        rows = _Rows(held)
+        output = rows.run(lambda x: _networks.outputs(model, x, 2, self.seed))
+        return _rough_score(rows, output, self.least)
+
+    def calibrate(self, model: PartialBayes, held: HeldOut, *, with_laplace: bool) -> None:
+        rows, doubt = _Rows(held), None
+        output = rows.run(lambda x: _networks.outputs(model, x, self.samples, self.seed)).double()
+        if with_laplace:
+            slopes = noise(self.found["calibration"]).slopes_of_means
+            doubt = rows.run(lambda x: _networks.variances(model, x, slopes)).double()
+        name = "laplace" if with_laplace else "calibration"
+        self.found[name] = _settings(rows, output, self.least, doubt)
+
+    def directions(self, output: Tensor) -> Iterator[Tensor]:
+        """Only the outputs that set a prediction's location are linearised."""
+        calibrated = noise(self.found["calibration"])
+        precisions = 1 / calibrated.distribution(output).variance
+        for i, slope in enumerate(calibrated.slopes_of_means(output)):
+            yield slope * precisions[..., i, None].sqrt()
+
+
+class _Rows:
+    """All held-out rows in one list, each with the member that did not train on it."""
+
+    def __init__(self, held: HeldOut) -> None:
+        self._parts = parts = held.parts
+        starts = accumulate((len(part.x) for part in parts), initial=0)
+        index = torch.cat([p.index + start for p, start in zip(parts, starts, strict=False)], 1)
+        weights = torch.cat([part.weights for part in parts], 1)
+        places = weights.nonzero(as_tuple=True)
+        self.member, self.rows, self.weights = places[0], index[places], weights[places].double()
+        self.y = torch.cat([part.y for part in parts], 1)[places]
+
+    def run(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        return torch.cat([function(part.x) for part in self._parts], 2)
+
+    def pick(self, output: Tensor) -> Tensor:
+        """From ``[samples, members, rows, ...]``, each row's own member: ``[samples, 1, ...]``."""
+        return output[:, self.member, self.rows].unsqueeze(1)
+
+    def total(self, values: Tensor) -> float:
+        return float(values.double() @ self.weights)
+
+
+def _rough_score(held: _Rows, output: Tensor, least: list[float]) -> float:
     """The best of a coarse grid. Unlike the raw log-likelihood, it goes on rising while the mean
     improves, even if the networks' noise has shrunk to their errors on the training rows."""
     grid = list(product((0.8, 1, 1.4, 2), (0, 0.4, 1)))
@@ -42,8 +102,8 @@ def rough_score(held: HeldOut, output: Tensor, least: list[float]) -> float:
     )
 
 
-def for_numbers(
-    held: HeldOut, output: Tensor, least: list[float], doubt: Tensor | None = None
+def _settings(
+    held: _Rows, output: Tensor, least: list[float], doubt: Tensor | None = None
 ) -> dict[str, Any]:
     """``df``, and the other settings with an entry a target."""
     targets = list(_targets(held, output, least, doubt))
@@ -56,7 +116,7 @@ def for_numbers(
 
 
 def _targets(
-    held: HeldOut, output: Tensor, least: list[float], doubt: Tensor | None = None
+    held: _Rows, output: Tensor, least: list[float], doubt: Tensor | None = None
 ) -> Iterator["_Target"]:
     for t, low in enumerate(least):
         own_doubt = None if doubt is None else held.pick(doubt[..., t])
@@ -65,7 +125,7 @@ def _targets(
 
 class _Target:
     def __init__(
-        self, held: HeldOut, output: Tensor, y: Tensor, least: float, doubt: Tensor | None
+        self, held: _Rows, output: Tensor, y: Tensor, least: float, doubt: Tensor | None
     ) -> None:
         self.held, self.y, self.has_draws = held, y, len(output) > 1
         mixture = MixtureNoise([least], flat=True).distribution(output)
@@ -148,31 +208,9 @@ class _Target:
         return settings * np.exp((low + high) / 2 * rows / (rows + 20) * scaled)
 
 
-def _variance_of_the_others(held: HeldOut, means: Tensor) -> Tensor:
+def _variance_of_the_others(held: _Rows, means: Tensor) -> Tensor:
     """Among the members that trained on each held-out row, ``[1, 1, rows]``."""
     own, everyone, others = held.pick(means), means[:, :, held.rows], max(means.shape[1] - 1, 1)
     centre = (everyone.sum(1, keepdim=True) - own) / others
     squares = (everyone - centre).square().sum(1, keepdim=True) - (own - centre).square()
     return squares.clamp_min(0) / others
-
-
-def temperature(
-    held: HeldOut, output: Tensor, logs: Iterable[float] = _LOGS
-) -> tuple[float, float]:
-    """The best log-likelihood at these logs of the temperature, and that temperature."""
-    picked = held.pick(output)
-
-    def score(log: float) -> float:  # with a weak prior, for when few rows are held out
-        log_prob = TemperedClasses(math.exp(log)).training_log_prob(picked, held.y)
-        return held.total(log_prob.logsumexp(DRAWS)) - 2 * log**2
-
-    best, log = max((score(log), log) for log in logs)
-    return best, math.exp(log)
-
-
-def for_draws_of_logits(held: HeldOut, modes: Tensor, draws: Tensor) -> dict[str, Any]:
-    """The most doubt that costs the held-out rows next to nothing, and its temperature."""
-    fits = {d: temperature(held, modes + d**0.5 * (draws - modes)) for d in (1, 0.1, 0.01, 0.001)}
-    enough = max(score for score, _ in fits.values()) - 0.002 * float(held.weights.sum())
-    doubt = max(d for d, (score, _) in fits.items() if score >= enough)
-    return {"doubt": doubt, "temperature": fits[doubt][1]}

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -13,14 +12,13 @@ from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from torch import Tensor
 
-from pbnn_core import _random
+from pbnn_core.models.likelihoods import CategoricalLikelihood
 from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.predictive import Predictive
-from pbnn_core.tabular import _calibration, _laplace, _rows
-from pbnn_core.tabular._blocks import Blocks, Run, in_parts
+from pbnn_core.tabular import _networks, _rows
+from pbnn_core.tabular._blocks import Blocks, Run
 from pbnn_core.tabular._estimator import Estimator
 from pbnn_core.tabular._noise import TemperedClasses
-from pbnn_core.tabular._rows import HeldOut
 
 _HALF_TRUSTED = 3  # the novelty at which a prediction is half the networks' and half a guess
 
@@ -80,20 +78,13 @@ class PBNNClassifier(ClassifierMixin, Estimator):
         """A label holds a few bits at most, so a large table is learned sooner than for numbers."""
         return min(super()._usual_steps(rows), 1000 + rows // 100)
 
-    def _likelihood(self, learned: dict[str, Any]) -> TemperedClasses:
-        return TemperedClasses(1.0)
+    def _likelihood(self, learned: dict[str, Any]) -> CategoricalLikelihood:
+        return CategoricalLikelihood()
 
-    def _score(self, held: HeldOut, output: Tensor) -> float:
-        return _calibration.temperature(held, output, (0, 0.3, 0.6, 1))[0]
-
-    def _calibrate(self, held: HeldOut, laplace: bool) -> dict[str, Any]:
-        output = in_parts(self._outputs, held.x)
-        if not laplace:
-            return {"temperature": _calibration.temperature(held, output)[1]}
-        generator = _random.generator(self._learned["seed"], held.x.device)
-        information = functools.partial(_information, generator=generator)
-        self._condition(held, information)
-        return _calibration.for_draws_of_logits(held, output, in_parts(self._draws(1), held.x))
+    def _calibration(self, model: PartialBayes) -> dict[str, Any]:
+        """The model's outputs come at the temperature that suits its posterior."""
+        without = 1 / model.inferred.get("laplace_temperature", 1)
+        return {"calibration": {"temperature": without}, "laplace": {"temperature": 1, "doubt": 1}}
 
     def _draws(self, doubt: float) -> Run:
         """The logits at each draw, if the Laplace posterior's variance is scaled by ``doubt``."""
@@ -101,9 +92,10 @@ class PBNNClassifier(ClassifierMixin, Estimator):
         classes = torch.eye(len(self.classes_)).to(deviations)
 
         def run(x: Tensor) -> Tensor:  # only the logits' differences matter
-            networks = _laplace.Linearised(self.model_, x)
-            changes = [networks.change(each - classes[0], deviations) for each in classes[1:]]
-            return networks.output + torch.nn.functional.pad(torch.stack(changes, -1), (1, 0))
+            found = _networks.changes(
+                self.model_, x, lambda _: classes[1:] - classes[0], deviations
+            )
+            return self._outputs(x) + torch.nn.functional.pad(found, (1, 0))
 
         return run
 
@@ -114,14 +106,6 @@ class PBNNClassifier(ClassifierMixin, Estimator):
         widen = functools.partial(_less_sure, temperature)
         blocks = Blocks(cells, novelty, self._learned, like, run, widen)
         return Predictive(blocks, TemperedClasses(temperature))
-
-
-def _information(logits: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
-    """One random direction, whose outer product is diag(p) - p p' on average."""
-    probs = logits.softmax(-1)
-    signs = 2 * torch.empty_like(probs).bernoulli_(0.5, generator=generator) - 1
-    direction = probs.sqrt() * signs
-    yield direction - probs * direction.sum(-1, keepdim=True)
 
 
 def _less_sure(temperature: float, plausible: Tensor, ordinary: Any, novelty: Tensor) -> Tensor:

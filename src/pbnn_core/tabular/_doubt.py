@@ -13,19 +13,12 @@ from torch.nn.functional import pad
 
 from pbnn_core import _random
 from pbnn_core.models.partial_bayes import PartialBayes
-from pbnn_core.tabular import _calibration
+from pbnn_core.tabular import _calibration, _networks
 from pbnn_core.tabular._blocks import Run
-from pbnn_core.tabular._laplace import Linearised
-from pbnn_core.tabular._noise import MixtureNoise, moved, scale_disagreement
+from pbnn_core.tabular._noise import moved, scale_disagreement
 from pbnn_core.tabular._targets import Scale
 
 _LOG_DOUBT = 4  # the most variance of a logged target's location; its exponential must stay sane
-
-
-def laplace_variance(model: PartialBayes, noise: MixtureNoise, x: Tensor) -> Tensor:
-    networks = Linearised(model, x)
-    slopes = noise.slopes_of_means(networks.output)
-    return torch.stack([networks.variance(slope) for slope in slopes], -1)
 
 
 class Ensemble:
@@ -55,16 +48,14 @@ class Ensemble:
     def with_doubt(self, x: Tensor) -> Tensor:
         output = self.without_doubt(x)
         if self.deviations is not None:
-            doubt = self.share * laplace_variance(self.model, self.noise, x)
+            doubt = self.share * _networks.variances(self.model, x, self.noise.slopes_of_means)
             output[..., -self.targets :] = doubt.minimum(self.most)
         return output
 
     def drawn(self, x: Tensor) -> Tensor:
         if self.deviations is None:
             return self.without_doubt(x)
-        networks = Linearised(self.model, x)
-        slopes = self.noise.slopes_of_means(networks.output)
-        changes = torch.stack([networks.change(slope, self.deviations) for slope in slopes], -1)
+        changes = _networks.changes(self.model, x, self.noise.slopes_of_means, self.deviations)
         return moved(self.without_doubt(x), self.share.sqrt() * changes)
 
     def averaged(self, plausible: Tensor, *unused: Any) -> Tensor:

@@ -1,7 +1,8 @@
-"""What the regressor and the classifier share: input, the training recipe and prediction."""
+"""What the regressor and the classifier share: column encoding, a PartialBayes, and fit."""
 
 import copy
 import os
+import warnings
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
@@ -15,17 +16,19 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from pbnn_core import _checks, _random
+from pbnn_core.models._choices import LAPLACE_WEIGHTS
 from pbnn_core.models.likelihoods import Likelihood
 from pbnn_core.models.networks import mlp
 from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.predictive import Predictive
-from pbnn_core.models.priors import GaussianPrior
-from pbnn_core.models.training.batches import TensorBatches
+from pbnn_core.models.training import early_stopping, langevin
+from pbnn_core.models.training.fit import fit
 from pbnn_core.runs._profile import device_named
-from pbnn_core.tabular import _columns, _encoding, _laplace, _rows, _saving, _training, _unfamiliar
-from pbnn_core.tabular._rows import HeldOut
+from pbnn_core.tabular import _columns, _encoding, _networks, _rows, _saving, _unfamiliar
+from pbnn_core.tabular._prior import TablePrior
 
-_MOST_JUDGED = 4000  # rows that decide when to stop, the posterior and the calibration
+_SPEED = 3  # SOAP bears this many times the learning rate that suits Adam
+_SAMPLED_DRAWS = 32  # of each chain, at least
 _LARGE = 5000  # rows
 _HIDDEN = (64, 64)
 
@@ -88,7 +91,7 @@ class Estimator(BaseEstimator):
         _unfamiliar.warn(table, novelty, self._learned["columns"])
         # A copy, so that a later fit or set_params does not change what was predicted.
         frozen = copy.copy(self)
-        return frozen._predictive(cells, novelty, laplace and _laplace.is_used(self.model_))  # noqa: SLF001
+        return frozen._predictive(cells, novelty, laplace and _networks.has_laplace(self.model_))  # noqa: SLF001
 
     def unfamiliar(self, X: Any) -> pd.DataFrame:
         """For each row of ``X``, whether it is ``unfamiliar``, and the ``reason``.
@@ -117,7 +120,7 @@ class Estimator(BaseEstimator):
         raise NotImplementedError
 
     def _usual_steps(self, rows: int) -> int:
-        return min(max(int(40 * rows**0.5), 200), 3000 + rows // 20, 10_000)
+        return early_stopping.usual_steps(rows)
 
     def _widths(self, rows: int) -> list[int]:
         if not np.iterable(self.hidden):
@@ -131,25 +134,17 @@ class Estimator(BaseEstimator):
         """The likelihood of training."""
         raise NotImplementedError
 
-    def _score(self, held: HeldOut, output: Tensor) -> float:
-        """The log-likelihood of the held-out rows, after a rough calibration."""
-        raise NotImplementedError
-
-    def _calibrate(self, held: HeldOut, laplace: bool) -> dict[str, Any]:
-        """With ``laplace`` it first finds that posterior; the calibration without it is known."""
+    def _calibration(self, model: PartialBayes) -> dict[str, Any]:
+        """The settings that fit found: ``"calibration"``, and ``"laplace"`` with that posterior."""
         raise NotImplementedError
 
     def _predictive(self, cells: np.ndarray, novelty: np.ndarray, laplace: bool) -> Predictive:
         raise NotImplementedError
 
     def _outputs(self, x: Tensor) -> Tensor:
-        """At draws of a mean-field posterior, and otherwise at the modes."""
-        return _training.outputs(self.model_, x, self.samples, self._learned["seed"])
-
-    def _condition(self, held: HeldOut, information: _laplace.Information) -> None:
-        spans = _encoding.with_distances(self._learned["columns"])
-        variances = _laplace.prior_variances(self.model_, self.prior_std, spans)
-        _laplace.condition(self.model_, held.x, held.trained, information, variances)
+        is_sampled = self._learned.get("inference") == "mcmc"
+        samples = max(self.samples, _SAMPLED_DRAWS * is_sampled)
+        return _networks.outputs(self.model_, x, samples, self._learned["seed"])
 
     def _deviations(self) -> Tensor:
         """``[samples, K]`` from the Laplace posterior's mean, in opposite pairs."""
@@ -198,29 +193,36 @@ class Estimator(BaseEstimator):
 
     def _build(self, learned: dict[str, Any]) -> PartialBayes:
         sizes = _encoding.width(learned["columns"]), *learned["hidden"], learned["outputs"]
-        prior = GaussianPrior(_checks.positive("prior_std", self.prior_std))
+        prior = TablePrior(_checks.positive("prior_std", self.prior_std), learned["columns"])
         inference, fraction = learned.get("inference", "mean_field"), np.asarray(self.fraction)
-        if inference == "laplace":
-            weights = sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes))
-            for share in fraction.ravel().tolist():
-                _checks.share("fraction", share)
-            fraction = np.minimum(fraction, _laplace.MOST_WEIGHTS / weights)
+        for share in fraction.ravel().tolist():
+            _checks.share("fraction", share)
+        weights = sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes))
+        capped = np.minimum(fraction, LAPLACE_WEIGHTS / weights)
+        families: dict[str, dict[str, Any]] = {
+            "laplace": {"inference": "laplace", "fraction": capped.tolist()},
+            # Named, the paper's method would hold no rows out.
+            "mean_field": {
+                "kl": "closed",
+                "fraction": self.fraction,
+                "weight_decay": prior.std**-2,
+            },
+            "mcmc": {"inference": "mcmc", "fraction": 1},
+        }
         return PartialBayes(
             lambda: mlp(*sizes).float(),
-            fraction=fraction.tolist(),
             members=learned["members"],
             prior=prior,
             likelihood=self._likelihood(learned),
-            inference=inference,
-            weight_decay=prior.std**-2,
             seed=learned["seed"],
+            **families[inference],
         )
 
     def _fit(
         self, X: Any, y: np.ndarray, weights: np.ndarray, groups: Any, learned: dict[str, Any]
     ) -> None:
         """Train on a copy, so that a failed or interrupted fit leaves the earlier one whole."""
-        _checks.one_of("inference", self.inference, ("laplace", "mean_field"))
+        _checks.one_of("inference", self.inference, ("laplace", "mean_field", "mcmc"))
         _checks.count("samples", self.samples)
         learned |= {
             "inference": self.inference,
@@ -242,32 +244,28 @@ class Estimator(BaseEstimator):
         learned["labels"] = list(map(str, X.columns)) if isinstance(X, pd.DataFrame) else []
         learned["columns"] = _encoding.learn(table, rows.repeats)
         x = _encoding.encode(_columns.read(table, learned["columns"]), learned["columns"])
-        folds = _rows.folds(rows, y, _random.derive(seed, "folds"))
         y = self._learn_targets(y, x, learned)
         dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
         model = self._build(learned).to(device, dtype)
+        options = self._options(len(y), rows.groups)
+        with warnings.catch_warnings():  # its chains are an ensemble, whether they mix or not
+            warnings.filterwarnings("ignore", "the chains have not mixed")
+            fit(model, x, y, weights=rows.weights, seed=seed, progress=self.progress, **options)
+        self._adopt(model, learned | self._calibration(model) | {"steps": model.inferred["steps"]})
 
-        is_held = folds == np.arange(model.members)[:, None] % (folds.max() + 1)
-        arrays = np.ascontiguousarray(x), y, rows.weights, is_held
-        inputs, targets, counts, held_out = (torch.tensor(a, device=device) for a in arrays)
-        held = HeldOut(inputs.to(dtype), targets, counts, held_out, _MOST_JUDGED, seed)
-
-        def score(model: PartialBayes) -> float:
-            total = self._score(held, _training.outputs(model, held.x, 2, seed))
-            return total / float(held.weights.sum())
-
-        steps = self._usual_steps(len(y)) if self.steps is None else self.steps
-        size = (128 if len(y) < _LARGE else 256) if self.batch_size is None else self.batch_size
-        data = TensorBatches(model, inputs, targets, counts * ~held_out, size)
-        lr, self._learned = _checks.positive("lr", self.lr), learned
-        roles = _encoding.roles(learned["columns"])
-        plan = _training.Plan(data, score, roles, _checks.count("steps", steps), lr, seed)
-        model, learned["steps"] = _training.train(model, plan, self.progress)
-        self._adopt(model, learned)
-        held.x = held.x.double()
-        learned["calibration"] = self._calibrate(held, laplace=False)
-        if _laplace.is_used(self.model_):
-            learned["laplace"] = self._calibrate(held, laplace=True)
+    def _options(self, rows: int, groups: np.ndarray | None) -> dict[str, Any]:
+        """For fit."""
+        if self.inference == "mcmc":
+            if groups is not None:
+                raise ValueError("inference='mcmc' holds no rows out, so it cannot take groups")
+            return {"steps": langevin.STEPS if self.steps is None else self.steps}
+        return {
+            "steps": self._usual_steps(rows) if self.steps is None else self.steps,
+            "stop_early": True,
+            "lr": _SPEED * _checks.positive("lr", self.lr),
+            "batch_size": self.batch_size,
+            "groups": groups,
+        }
 
     def _adopt(self, model: PartialBayes, learned: dict[str, Any]) -> None:
         # In float64 a row's prediction does not depend on which rows come with it.

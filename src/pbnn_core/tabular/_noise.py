@@ -125,10 +125,3 @@ class TemperedClasses(CategoricalLikelihood):
 
     def distribution(self, output: Tensor) -> Distribution:
         return super().distribution(output / self.temperature)
-
-    def training_log_prob(self, output: Tensor, y: Tensor) -> Tensor:
-        return (
-            (output / self.temperature)
-            .log_softmax(-1)
-            .take_along_dim(y[None, None, :, None], -1)[..., 0]
-        )

@@ -2,24 +2,21 @@
 
 import functools
 import warnings
-from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
 import torch
 from sklearn.base import RegressorMixin
 from sklearn.utils import check_array
-from torch import Tensor
 
 from pbnn_core import _random
 from pbnn_core.models.predictive import Predictive
 from pbnn_core.tabular import _calibration, _rows, _targets
-from pbnn_core.tabular._blocks import Blocks, in_parts
-from pbnn_core.tabular._doubt import Ensemble, laplace_variance
+from pbnn_core.tabular._blocks import Blocks
+from pbnn_core.tabular._doubt import Ensemble
 from pbnn_core.tabular._estimator import Estimator
-from pbnn_core.tabular._noise import OUTPUTS, MixtureNoise
+from pbnn_core.tabular._noise import OUTPUTS
 from pbnn_core.tabular._predictive import RegressionPredictive, TargetNoise
-from pbnn_core.tabular._rows import HeldOut
 from pbnn_core.tabular._scale import is_wild
 
 
@@ -36,7 +33,9 @@ class PBNNRegressor(RegressorMixin, Estimator):
     Args:
         fraction: The share of each network's weights that is Bayesian. A Laplace posterior takes
             1,000 weights of a network at most.
-        inference: Their posterior: ``"laplace"``, or ``"mean_field"`` as in the paper.
+        inference: Their posterior: ``"laplace"``, or ``"mean_field"`` as in the paper. ``"mcmc"``
+            samples all weights instead, with a chain a member, and holds no rows out. It is
+            slower, and ignores ``fraction``, ``prior_std``, ``lr`` and ``batch_size``.
         members: The size of the ensemble. Each member holds out another eighth of the rows.
         hidden: The widths of the hidden layers.
         extra_layers: Copies of the last hidden layer to add. By default one if the table has
@@ -109,27 +108,11 @@ class PBNNRegressor(RegressorMixin, Estimator):
         learned |= found
         return z
 
-    def _likelihood(self, learned: dict[str, Any]) -> MixtureNoise:
-        return MixtureNoise(learned["least"])
+    def _likelihood(self, learned: dict[str, Any]) -> _calibration.CalibratedMixture:
+        return _calibration.CalibratedMixture(learned["least"], self.samples, learned["seed"])
 
-    def _score(self, held: HeldOut, output: Tensor) -> float:
-        return _calibration.rough_score(held, output, self._learned["least"])
-
-    def _calibrate(self, held: HeldOut, laplace: bool) -> dict[str, Any]:
-        least, output = self._learned["least"], in_parts(self._outputs, held.x)
-        if not laplace:
-            return _calibration.for_numbers(held, output, least)
-        noise = _calibration.noise(self._learned["calibration"])
-
-        def information(output: Tensor) -> Iterator[Tensor]:
-            mixture = noise.distribution(output)
-            precisions = 1 / mixture.variance
-            for i, slope in enumerate(noise.slopes_of_means(output)):
-                yield slope * precisions[..., i, None].sqrt()
-
-        self._condition(held, information)
-        doubt = in_parts(functools.partial(laplace_variance, self.model_, noise), held.x)
-        return _calibration.for_numbers(held, output, least, doubt)
+    def _calibration(self, model: Any) -> dict[str, Any]:
+        return dict(model.likelihood.found)
 
     def _predictive(self, cells: np.ndarray, novelty: np.ndarray, laplace: bool) -> Predictive:
         learned = self._learned

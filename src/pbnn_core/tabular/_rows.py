@@ -1,18 +1,14 @@
-"""The training rows: how much each counts, and which member holds it out."""
+"""The training rows: which are the same, and how much each counts."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from sklearn.utils import check_array
-from torch import Tensor
 
-from pbnn_core import _random
+from pbnn_core.models.training.held_out import FOLDS
 from pbnn_core.tabular._columns import as_text, kind_of, numbers
-
-FOLDS = 8
 
 
 @dataclass(frozen=True)
@@ -28,30 +24,6 @@ class Rows:
     repeats: np.ndarray
     #: Rows with the same number here are held out together. None if the user gave no groups.
     groups: np.ndarray | None
-
-
-class HeldOut:
-    """A sample of the training rows, each with the member that did not train on it."""
-
-    def __init__(
-        self, x: Tensor, y: Tensor, weights: Tensor, is_held: Tensor, most: int, seed: int
-    ) -> None:
-        generator = _random.generator(_random.derive(seed, "held out"))
-        some = torch.randperm(len(x), generator=generator)[:most].to(x.device)
-        self.x, is_held = x[some], is_held[:, some]
-        #: ``[members, rows]``: for how many of a member's training rows each of ``x`` stands.
-        self.trained = weights[some] * ~is_held * (len(x) / len(some))
-        #: With fewer members than folds, only some of ``x`` are held out.
-        self.rows = is_held.any(0).nonzero()[:, 0]
-        self.member = is_held.byte().argmax(0)[self.rows]
-        self.y, self.weights = y[some][self.rows], weights[some][self.rows]
-
-    def pick(self, output: Tensor) -> Tensor:
-        """From ``[samples, members, rows, ...]``, each row's own member: ``[samples, 1, ...]``."""
-        return output[:, self.member, self.rows].unsqueeze(1)
-
-    def total(self, values: Tensor) -> float:
-        return float(values.double() @ self.weights)
 
 
 def checked_weights(sample_weight: Any, rows: int) -> np.ndarray:
@@ -95,20 +67,6 @@ def distinct(table: pd.DataFrame, y: np.ndarray, weights: np.ndarray, groups: An
     index = index.repeat(parts)
     weights, repeats = (np.repeat(each / parts, parts) for each in (weights, repeats))
     return Rows(index, weights, repeats, None if groups is None else numbered[index])
-
-
-def folds(rows: Rows, y: np.ndarray, seed: int) -> np.ndarray:
-    """A number for each row, from 0. ``y`` has their targets, which are spread evenly."""
-    rng = np.random.default_rng(seed)
-    if rows.groups is None:
-        # The parts of one row stay side by side, and so are dealt to different folds.
-        whole = pd.factorize(rows.index)[0]
-        order = np.lexsort([rng.random(whole.max() + 1)[whole], y.reshape(len(y), -1)[:, 0]])
-        return order.argsort() % FOLDS
-    groups, sizes = np.unique(rows.groups, return_inverse=True, return_counts=True)[1:]
-    if len(sizes) < 2:
-        raise ValueError("groups must hold at least two groups, so that one can be held out")
-    return np.lexsort([rng.random(len(sizes)), -sizes]).argsort()[groups] % FOLDS
 
 
 def _by_value(column: pd.Series) -> np.ndarray:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from pbnn_core._files import write_atomically
 
-_FORMAT, _VERSION = "pbnn_core estimator", 3
+_FORMAT, _VERSION = "pbnn_core estimator", 4
 
 
 def _checksum(description: str, tensors: Mapping[str, Tensor]) -> str:

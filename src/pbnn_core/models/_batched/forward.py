@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pbnn_core import _random
-from pbnn_core.models._batched import hooks, in_turn, inputs, precision, stacked_mlp
+from pbnn_core.models._batched import hooks, in_turn, inputs, precision, stacked_mlp, units
 from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models._batched.layout import Layout
 from pbnn_core.models._batched.template import Output, Template, WorkingCopy
@@ -83,21 +83,36 @@ class BatchedNetwork:
         return scale.applied_at(output.to(layout.loc.dtype))
 
     def run(
-        self, layout: Layout, draws: Tensor, x: Inputs, *, training: bool, stacked: bool
+        self,
+        layout: Layout,
+        draws: Tensor,
+        x: Inputs,
+        *,
+        training: bool,
+        stacked: bool,
+        trace: stacked_mlp.Trace | None = None,
     ) -> Tensor:
-        """If ``stacked``, ``x`` is a stack of data sets, which the copies take in turn."""
-        copies = len(draws) * layout.members
+        """If ``stacked``, ``x`` is a stack of data sets, which the copies take in turn. A plain
+        multilayer network fills ``trace``."""
+        copies, scales = len(draws) * layout.members, layout.units
         is_large = draws.ndim == 2 and layout.is_large and copies > 1
-        if self.is_mlp and isinstance(x, Tensor) and not inputs.is_sparse(x):
+        is_mlp = self.is_mlp and isinstance(x, Tensor) and not inputs.is_sparse(x)
+        if is_mlp:
             x = x.to(layout.floats[0])
             stacked_mlp.check_width(self.template.module, x[0] if stacked else x)
-            if x.ndim == 2 + stacked and not is_large and not hooks.are_global():
-                tensors = layout.tensors(draws)
-                tensors = {name: tensors[first] for name, first in self.template.aliases.items()}
-                sets = x if stacked else x[None]
-                output = stacked_mlp.run(self.template.module, tensors, sets, copies, training)
-                return output.unflatten(0, (len(draws), layout.members))
-        return self._run_any(layout, draws, x, training, stacked, is_large)
+        if "input_scale" in scales:
+            part, *others = inputs.leaves(x)
+            part, stacked = units.standard_inputs(scales, part, layout.members, stacked)
+            x = inputs.rebuilt(x, [part, *others])
+        if is_mlp and x.ndim == 2 + stacked and not is_large and not hooks.are_global():
+            tensors = layout.tensors(draws)
+            tensors = {name: tensors[first] for name, first in self.template.aliases.items()}
+            sets = x if stacked else x[None]
+            output = stacked_mlp.run(self.template.module, tensors, sets, copies, training, trace)
+            output = output.unflatten(0, (len(draws), layout.members))
+        else:
+            output = self._run_any(layout, draws, x, training, stacked, is_large)
+        return units.own_outputs(scales, output)
 
     def _run_any(
         self,

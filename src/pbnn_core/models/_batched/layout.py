@@ -13,7 +13,8 @@ from pbnn_core.models._batched.hooks import of_tensor
 
 Dense = dict[str, dict[str, Tensor]]
 """``{kind: {name: [members, *shape]}}``. Every parameter has a ``mean`` and a ``mask``; trainable
-ones may have a ``center`` for the prior; the module's own buffers are ``buffer``."""
+ones may have a ``center`` for the prior; the module's own buffers are ``buffer``; and
+``units`` are those of the data, if any were inferred."""
 Hooks = Mapping[str, list[Callable[[Tensor], Tensor | None]]]
 
 _LARGE = 2**22  # weights of a member, from which a table for each draw takes too much memory
@@ -85,6 +86,17 @@ class Layout(nn.Module):
             self.register_buffer(f"frozen_{i}", _collapse(mean[name]).to(self.dtypes[name]))
         for i, name in enumerate(self.stateful):
             self.register_buffer(f"stateful_{i}", dense["buffer"][name].clone())
+        self.set_units(dense.get("units", {}))
+
+    @property
+    def units(self) -> dict[str, Tensor]:
+        """What ``units.py`` needs to run the networks on data in their own units."""
+        return {name: getattr(self, f"units_{name}") for name in self.unit_names}
+
+    def set_units(self, units: Mapping[str, Tensor]) -> None:
+        self.unit_names = list(units)
+        for name, values in units.items():
+            self.register_buffer(f"units_{name}", _collapse(values.to(self.loc)))
 
     def _join_distinct(self, named: Mapping[str, Tensor]) -> Tensor:
         """The table, or its one row if the members' tensors are views of the same."""
@@ -132,6 +144,7 @@ class Layout(nn.Module):
             center = self.split(self.center.expand(self.members, -1))
             dense["center"] = {n: center.get(n, dense["mean"][n]) for n in self.trainable}
         dense["buffer"] = self.held("stateful")
+        dense["units"] = {name: t.expand(self.members, -1) for name, t in self.units.items()}
         return dense
 
     @property
@@ -256,7 +269,7 @@ class Layout(nn.Module):
         becomes = {d: fn(self.loc.new_empty(0, dtype=d)).dtype for d in set(self.dtypes.values())}
         self._set_dtypes({name: becomes[dtype] for name, dtype in self.dtypes.items()})
         wide, careful = (
-            (self.loc, self.loc.grad, self.points, self.center),
+            (self.loc, self.loc.grad, self.points, self.center, *self.units.values()),
             precision.never_to_half(fn),
         )
         return super()._apply(lambda t: careful(t) if any(t is w for w in wide) else fn(t))

@@ -18,6 +18,7 @@ from pbnn_core.models._batched.template import WorkingCopy
 _ACTIVATIONS, _FEWEST_ROWS, _MOST_ROWS = 2**24, 16, 4096  # of the trial of a split
 _PARTS = 8
 _SHAKE = 0.01
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase)
 
 
 class Probe:
@@ -152,6 +153,25 @@ class Probe:
             return [self._x]
         return [inputs.take(self._x, rows) for rows in self.slices(size)]
 
+    def first_layer(self) -> tuple[str, nn.Module, Tensor] | None:
+        """The name of the first layer with weights, that layer and its input, if that input is
+        all of ``x``, at most rearranged."""
+        x = self._x if self._is_whole else inputs.take(self._x, slice(2))
+        if len(parts := inputs.leaves(x)) > 1 or inputs.is_sparse(parts[0]):
+            return None
+        calls: list[tuple[str, nn.Module, Any]] = []
+        vars(self).pop("_working", None)
+        for name, layer in self._working.module.named_modules():
+            if isinstance(layer, _LAYERS):
+                layer.register_forward_pre_hook(lambda *call, n=name: calls.append((n, *call)))
+        self._run(x.to(self._layout.floats[0]) if self._is_mlp else x)
+        del self._working
+        for name, layer, arguments in calls[:1]:
+            given = next(iter(arguments), None)
+            if isinstance(given, Tensor) and torch.equal(*map(_sorted, (given, parts[0]))):
+                return name, layer, given
+        return None
+
     @functools.cached_property
     def _working(self) -> WorkingCopy:
         return WorkingCopy(self._network.template)
@@ -184,3 +204,7 @@ class Probe:
             after = [stream.get_state() for stream in _random.global_generators(device)]
         self.is_random |= not all(map(torch.equal, before, after))
         return output
+
+
+def _sorted(values: Tensor) -> Tensor:
+    return values.detach().double().flatten().sort().values

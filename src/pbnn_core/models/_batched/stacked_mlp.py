@@ -12,6 +12,8 @@ _ELEMENTWISE = (
     RBFActivation, nn.ReLU, nn.Tanh, nn.GELU, nn.SiLU, nn.ELU, nn.LeakyReLU, nn.Sigmoid,
     nn.Softplus, nn.Identity, nn.Dropout,
 )  # fmt: skip
+#: Each linear layer's input and output, by its name.
+Trace = dict[str, tuple[Tensor, Tensor]]
 
 
 def supports(network: nn.Module) -> bool:
@@ -41,7 +43,12 @@ def numbers_per_row(network: nn.Sequential, x: Tensor) -> tuple[int, int]:
 
 
 def run(
-    network: nn.Sequential, tensors: Mapping[str, Tensor], x: Tensor, copies: int, training: bool
+    network: nn.Sequential,
+    tensors: Mapping[str, Tensor],
+    x: Tensor,
+    copies: int,
+    training: bool,
+    trace: Trace | None = None,
 ) -> Tensor:
     """``x`` is ``[data sets, N, inputs]``, and each tensor ``[copies or 1, ...]``; gives
     ``[copies, N, outputs]``.
@@ -55,7 +62,7 @@ def run(
         if not isinstance(layer, nn.Linear):
             hidden = layer(hidden) if training or type(layer) is not nn.Dropout else hidden
             continue
-        weight = tensors[f"{name}.weight"].expand(copies, -1, -1)
+        given, weight = hidden, tensors[f"{name}.weight"].expand(copies, -1, -1)
         bias = tensors.get(f"{name}.bias")
         if bias is not None:
             bias = bias.expand(copies, -1).unsqueeze(-1)
@@ -66,4 +73,6 @@ def run(
             hidden = (weight.flatten(0, 1) @ hidden).view(copies, -1, rows)
         else:
             hidden = weight.bmm(hidden) if bias is None else torch.baddbmm(bias, weight, hidden)
+        if trace is not None:
+            trace[name], hidden = (given.expand(copies, -1, -1), hidden), hidden.clone()
     return hidden.mT

@@ -10,6 +10,7 @@ from pbnn_core.models.likelihoods.noise import (
     StudentTLikelihood,
     StudentTWithCDF,
 )
+from pbnn_core.models.likelihoods.skewed import SkewedLikelihood
 
 __all__ = [
     "BernoulliLikelihood",
@@ -19,6 +20,7 @@ __all__ = [
     "Likelihood",
     "NegativeBinomialLikelihood",
     "PoissonLikelihood",
+    "SkewedLikelihood",
     "StudentTLikelihood",
     "StudentTWithCDF",
     "align",

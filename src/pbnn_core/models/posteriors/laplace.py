@@ -9,7 +9,7 @@ information in the outputs, and v the weights' prior variances:
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -21,7 +21,7 @@ from pbnn_core.models._batched.layout import Layout
 from pbnn_core.models.likelihoods import members
 from pbnn_core.models.posteriors.conditioned import Conditioned
 from pbnn_core.models.priors import GaussianPrior
-from pbnn_core.models.training.batches import Batches
+from pbnn_core.models.training.batches import Batch, Batches
 
 if TYPE_CHECKING:
     from pbnn_core.models.partial_bayes import PartialBayes
@@ -63,50 +63,91 @@ class Laplace(Conditioned):
     ) -> dict[str, Tensor]:
         if unknown:
             raise TypeError(f"inference='laplace' has no option {', '.join(unknown)}")
-        layout, like = model.weight_layout, self.deviations
-        curvatures = [like.new_zeros(k, k, dtype=torch.float64) for k in self.counts]
-        for parts in weighted_jacobians(model, layout, data, progress):
-            for curvature, (J, FJ) in zip(curvatures, parts, strict=True):
-                curvature.addmm_(J.T, FJ)
+        curvatures = self.curvatures(model, data.one_pass(), data, progress)
+        return {"prior_std": self.invert(model, curvatures, tune_prior=tune_prior)}
 
+    def curvatures(
+        self,
+        model: "PartialBayes",
+        batches: Iterable[Batch],
+        data: Batches,
+        progress: bool,
+        directions: jacobian.Directions | None = None,
+    ) -> list[Tensor]:
+        """Each member's sum of J' F J, over some ``batches`` of ``data``."""
+        found = [self.deviations.new_zeros(k, k, dtype=torch.float64) for k in self.counts]
+        layout = model.weight_layout
+        for parts in weighted_jacobians(model, layout, batches, data, progress, directions):
+            for curvature, (J, FJ) in zip(found, parts, strict=True):
+                curvature.addmm_(J.T, FJ)
+        return found
+
+    def invert(
+        self,
+        model: "PartialBayes",
+        curvatures: list[Tensor],
+        *,
+        tune_prior: bool,
+        widths: Tensor | None = None,
+    ) -> Tensor:
+        """Add the prior to the ``curvatures``, which are used up, and keep the covariances' roots.
+        ``widths`` multiply the prior's variances. Gives each member's prior std."""
+        like = self.deviations
         deviations, prior_stds = like.new_zeros(len(like), max(self.counts)), []
         # In these units the prior is N(0, s^2 I), whatever each weight's inclusion probability.
-        units = self.inclusion.double().rsqrt().split(self.counts)
+        units = ((1 if widths is None else widths) / self.inclusion.double()).sqrt()
         squares = _squared_norms(model) if tune_prior else []
-        for member, (unit, rows) in enumerate(
-            zip(units, deviations.split(self.counts), strict=True)
-        ):
-            curvature, s = (
-                curvatures[member].mul_(unit).mul_(unit[:, None]),
-                cast(GaussianPrior, model.prior).std,
-            )
+        by_member = zip(units.split(self.counts), deviations.split(self.counts), strict=True)
+        for member, (unit, rows) in enumerate(by_member):
+            curvature = curvatures[member].mul_(unit).mul_(unit[:, None])
             if not curvature.isfinite().all():
                 raise FloatingPointError(f"the gradients of member {member} are not finite")
+            s = cast(GaussianPrior, model.prior).std
             s = _most_likely_std(curvature, squares[member], s) if tune_prior else s
             rows[:, : len(rows)] = unit[:, None] * _covariance_root(curvature, s)
             prior_stds.append(s)
         self.deviations = deviations
-        return {"prior_std": like.new_tensor(prior_stds)}
+        return like.new_tensor(prior_stds)
+
+    def determined(self, prior_stds: Tensor) -> Tensor:
+        """How many weights of each member the data have pinned down (MacKay's gamma)."""
+        kept = self.std().square() * self.inclusion / prior_stds[self.member].square()
+        return self.sum_by_member(1 - kept)
 
 
 def weighted_jacobians(
-    model: "PartialBayes", layout: Layout, data: Batches, progress: bool
+    model: "PartialBayes",
+    layout: Layout,
+    batches: Iterable[Batch],
+    data: Batches,
+    progress: bool,
+    directions: jacobian.Directions | None = None,
 ) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """For each chunk of rows, each member's J and F J, both ``[rows * C, count]``, in float64."""
+    """For each chunk of rows, each member's J and F J, both ``[rows * C, count]``, in float64.
+
+    ``directions`` stand for F, as the sum of their outer products; J is then taken along them.
+    """
     curvature = functools.partial(members.curvature, model.likelihood, per_member=data.per_member)
-    is_curved = members.knows_fisher(model.likelihood)
+    is_curved = bool(directions) or members.knows_fisher(model.likelihood)
+    how: Any = {"per_member": data.per_member, "directions": directions or jacobian.each_output}
     with _progress.bar(data.size, "condition", show=progress) as bar:
-        for x, y, weights in data.one_pass():
+        for x, y, weights in batches:
             inputs.check_finite(x)
-            chunks = jacobian.by_chunk(model.batched_network, layout, x, per_member=data.per_member)
-            for rows, output, gradients in chunks:
-                targets = y[:, rows] if data.per_member else y[rows]
-                fisher = curvature(output.double(), targets)[0]
+            for rows, output, gradients in jacobian.by_chunk(
+                model.batched_network, layout, x, **how
+            ):
+                if directions:
+                    identity = torch.eye(gradients.shape[1]).to(output.device, torch.float64)
+                    fisher = identity.expand(*output.shape[1:3], -1, -1)
+                else:
+                    targets = y[:, rows] if data.per_member else y[rows]
+                    fisher = curvature(output.double(), targets)[0]
                 is_curved = is_curved or bool(fisher.any())
                 if weights is not None:
                     fisher = fisher * weights[:, rows, None, None]
+                product = torch.mul if gradients.shape[1] == 1 else torch.matmul
                 by_member = zip(gradients.double().split(layout.counts, 2), fisher, strict=True)
-                yield [(J.flatten(0, 1), (F @ J).flatten(0, 1)) for J, F in by_member]
+                yield [(J.flatten(0, 1), product(F, J).flatten(0, 1)) for J, F in by_member]
                 bar.update(len(gradients))
     if not is_curved:
         raise ValueError(

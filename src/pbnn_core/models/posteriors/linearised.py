@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution, MultivariateNormal, Normal
 
 from pbnn_core import _random
-from pbnn_core.models._batched import chunks, jacobian, precision
+from pbnn_core.models._batched import chunks, jacobian, precision, units
 from pbnn_core.models._batched.forward import BatchedNetwork
 from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models._batched.layout import Layout
@@ -26,13 +26,34 @@ def outputs(
     network: BatchedNetwork, layout: Layout, x: Inputs, deviations: Tensor, per_member: bool = False
 ) -> Iterator[Tensor]:
     """Blocks of f(x; mode) + J(x) (w - mode), for ``deviations`` w - mode, ``[samples, K]``."""
-    by_member = deviations.split(layout.counts, 1)
     for _, output, gradients in jacobian.by_chunk(network, layout, x, per_member=per_member):
         rows = max(_OUTPUTS // (len(deviations) * output[:, :, 0].numel()), 1)
         for mode, part in zip(output.split(rows, 2), gradients.split(rows), strict=True):
-            pairs = zip(by_member, part.split(layout.counts, 2), strict=True)
-            change = torch.stack([deviation @ J.flatten(0, 1).T for deviation, J in pairs], 1)
-            yield mode + change.view(len(deviations), *mode.shape[1:])
+            by = change(layout, part, deviations).view(len(deviations), *mode.shape[1:])
+            yield units.moved(layout.units, mode, by)
+
+
+def change(layout: Layout, gradients: Tensor, deviations: Tensor) -> Tensor:
+    """J (w - mode), ``[samples, members, rows, D]``, from ``gradients`` ``[rows, D, K]``."""
+    jacobians = gradients.permute(1, 2, 0).split(layout.counts, 1)
+    pairs = zip(deviations.split(layout.counts, 1), jacobians, strict=True)
+    return torch.stack([(deviation @ J).permute(1, 2, 0) for deviation, J in pairs], 1)
+
+
+@torch.no_grad()
+def variances(
+    network: BatchedNetwork,
+    layout: Layout,
+    x: Inputs,
+    roots: list[Tensor],
+    directions: jacobian.Directions,
+) -> Tensor:
+    """The posterior variance of the outputs along D directions, ``[1, members, N, D]``."""
+    blocks = []
+    for _, _, gradients in jacobian.by_chunk(network, layout, x, directions=directions):
+        pairs = zip(gradients.permute(1, 2, 0).split(layout.counts, 1), roots, strict=True)
+        blocks.append(torch.stack([(R.T @ J).square_().sum(1).T for J, R in pairs]))
+    return torch.cat(blocks, 1)[None]
 
 
 def _moments(

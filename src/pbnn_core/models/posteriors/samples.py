@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _LARGEST_R_HAT = 1.05
 _WATCHED_ROWS = 32
+_LENGTHS = (200, 1000)  # draws a chain
 
 
 class Samples(Conditioned):
@@ -58,12 +59,18 @@ class Samples(Conditioned):
         progress: bool,
         *,
         chains: int = 2,
-        draws: int = 200,
+        draws: int | None = None,
+        guide: list[Tensor] | None = None,
         **options: Any,
     ) -> dict[str, Tensor]:
-        """HMC over each member's Bayesian weights, from their trained values."""
+        """HMC over each member's Bayesian weights, from their trained values. Without ``draws``,
+        it runs again for longer if the chains have not mixed.
+
+        ``guide`` holds a root of each member's rough covariance. The sampler moves in its units.
+        """
         layout, padding = model.weight_layout, Padding(self.counts, self.member.device)
-        chains, draws = _checks.count("chains", chains), _checks.count("draws", draws, minimum=4)
+        chains = _checks.count("chains", chains)
+        lengths = _LENGTHS if draws is None else [_checks.count("draws", draws, minimum=4)]
         mode = layout.bayesian_means().detach()
         start = padding.add(layout.from_center(mode).expand(chains, -1))
         unit = padding.add(self.inclusion.rsqrt().expand(chains, -1), fill=1)
@@ -75,48 +82,85 @@ class Samples(Conditioned):
             return (rows if weights is None else rows * weights).sum(2).flatten()
 
         def log_prob(position: Tensor) -> Tensor:
-            with _random.seeded(
-                seed, mode.device
-            ):  # a DataLoader must give the same rows each time
+            with _random.seeded(seed, mode.device):  # a DataLoader must give the same rows
                 terms = (functools.partial(log_likelihood, *batch) for batch in data.one_pass())
                 total = sum(with_gradient_alone(term, position) for term in terms)
             return total + padding.log_prior(model.prior, position / unit)
 
-        options = {"warmup": 200, "steps": 32, "step_size": 1e-3} | options
+        force = None
         if (
             isinstance(data, TensorBatches)
             and data.batch_size == data.size
             and data.weights is None
             and not data.per_member
         ):
-            from pbnn_core.models.training.fused_force import force  # which imports this module
+            from pbnn_core.models.training import fused_force  # which imports this module
 
             how: dict[str, Any] = {"index": layout.index, "padding": padding, "chains": chains}
-            options.setdefault("force", force(model, *data.example, inclusion=unit**-2, **how))
-        result = samplers.hmc(log_prob, start, draws=draws, seed=seed, progress=progress, **options)
-        by_draw = padding.remove(result.draws - start).view(draws, chains, -1)
-        self.deviations = by_draw.transpose(0, 1).flatten(0, 1).T.contiguous()
-
-        x, _ = data.some_rows(slice(None, None, max(len(data.example[1]) // _WATCHED_ROWS, 1)))
-        in_order = model.predict(x, chains * draws, seed=0)
-        report = mixing(in_order, lambda f: f.unflatten(0, (chains, draws)).transpose(0, 1))
-        has_weights = mode.new_tensor(self.counts) > 0
-        r_hat = report["r_hat"].transpose(0, 1).flatten(1).nan_to_num(torch.inf).amax(1)
-        size = report["effective_sample_size"].transpose(0, 1).flatten(1).nan_to_num(0).amin(1)
-        r_hat = torch.where(has_weights, r_hat, 1)
-        if r_hat.max() > _LARGEST_R_HAT:
-            warnings.warn(
-                f"the chains have not mixed: R-hat of the predictions is up to {r_hat.max():.2f}, "
-                f"and should be below {_LARGEST_R_HAT}. Call condition with more draws, warmup or "
-                "steps, or take a smaller fraction",
-                stacklevel=5,
-            )
-        return {
-            "r_hat": r_hat,
-            "effective_sample_size": torch.where(has_weights, size, chains * draws),
+            force = fused_force.force(model, *data.example, inclusion=unit**-2, **how)
+        defaults = {"warmup": 200, "steps": 32, "step_size": 1e-3, "force": force}
+        options = defaults | {"seed": seed, "progress": progress} | options
+        for length in lengths:
+            if guide is None:
+                result = samplers.hmc(log_prob, start, draws=length, **options)
+                changes = result.draws - start
+            else:
+                result, changes = _guided(log_prob, start, guide, draws=length, **options)
+            by_draw = padding.remove(changes).view(length, chains, -1)
+            self.deviations = by_draw.transpose(0, 1).flatten(0, 1).T.contiguous()
+            if has_mixed(found := diagnose(model, data, chains, length)):
+                break
+        warn_unless_mixed(found, "Call condition with more draws, warmup or steps")
+        return found | {
             "acceptance": result.acceptance.view(chains, -1).mean(0),
             "divergences": result.divergences.view(chains, -1).sum(0),
         }
+
+
+def _guided(
+    log_prob: Callable[[Tensor], Tensor], start: Tensor, guide: list[Tensor], **options: Any
+) -> tuple[samplers.Chains, Tensor]:
+    """HMC on z, where the position is start + root z. Also gives the draws of root z."""
+    identity, force = torch.eye(start.shape[1]).to(start), options.pop("force")
+    roots = torch.stack([torch.block_diag(R, identity[len(R) :, len(R) :]) for R in guide])
+
+    def times(matrices: Tensor, z: Tensor) -> Tensor:
+        by_member = z.reshape(-1, *matrices.shape[:2]).transpose(0, 1)
+        return (by_member @ matrices.mT).transpose(0, 1).reshape(z.shape)
+
+    if force:
+        options["force"] = lambda z: times(roots.mT, force(start + times(roots, z)))
+    result = samplers.hmc(
+        lambda z: log_prob(start + times(roots, z)), 0 * start, adapt_mass=False, **options
+    )
+    return result, times(roots, result.draws)
+
+
+def diagnose(model: "PartialBayes", data: Batches, chains: int, draws: int) -> dict[str, Tensor]:
+    """Each member's worst R-hat and effective sample size of its predictions at some rows."""
+    x, _ = data.some_rows(slice(None, None, max(len(data.example[1]) // _WATCHED_ROWS, 1)))
+    in_order = model.predict(x, chains * draws, seed=0)
+    report = mixing(in_order, lambda f: f.unflatten(0, (chains, draws)).transpose(0, 1))
+    r_hat = report["r_hat"].transpose(0, 1).flatten(1).nan_to_num(torch.inf).amax(1)
+    size = report["effective_sample_size"].transpose(0, 1).flatten(1).nan_to_num(0).amin(1)
+    has_weights = r_hat.new_tensor(model.bayesian_counts) > 0
+    return {
+        "r_hat": torch.where(has_weights, r_hat, 1),
+        "effective_sample_size": torch.where(has_weights, size, chains * draws),
+    }
+
+
+def has_mixed(diagnostics: dict[str, Tensor]) -> bool:
+    return "r_hat" in diagnostics and bool(diagnostics["r_hat"].max() <= _LARGEST_R_HAT)
+
+
+def warn_unless_mixed(diagnostics: dict[str, Tensor], advice: str) -> None:
+    if diagnostics and not has_mixed(diagnostics):
+        warnings.warn(
+            "the chains have not mixed: R-hat of the predictions is up to "
+            f"{diagnostics['r_hat'].max():.2f}, and should be below {_LARGEST_R_HAT}. {advice}",
+            stacklevel=5,
+        )
 
 
 def mixing(pred: Predictive, as_chains: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:

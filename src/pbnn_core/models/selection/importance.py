@@ -29,7 +29,7 @@ def choose(
     dense["mask"] |= {name: torch.ones_like(dense["mask"][name]) for name in model.eligible}
     whole = old.repacked(dense, model.eligible, train_points=True)
     squares = torch.zeros_like(whole.loc, dtype=torch.float64)
-    for parts in weighted_jacobians(model, whole, data, progress):
+    for parts in weighted_jacobians(model, whole, data.one_pass(), data, progress):
         squares += torch.stack([(J * FJ).sum(0) for J, FJ in parts])
     if not squares.isfinite().all():
         raise FloatingPointError("the gradients are not finite")

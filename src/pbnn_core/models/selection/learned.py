@@ -10,12 +10,14 @@ from torch import Tensor, nn
 
 from pbnn_core import _checks, _random
 from pbnn_core.estimators import DoubleCV, Estimator
+from pbnn_core.models import _choices
 from pbnn_core.models._batched import inputs
 from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models.objectives import negative_elbo
 from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.priors import GaussianPrior
 from pbnn_core.models.selection import rules
+from pbnn_core.models.training import methods
 from pbnn_core.models.training.batches import TensorBatches
 from pbnn_core.models.training.fit import fit
 
@@ -105,8 +107,15 @@ class LearnedMask(rules.Trained):
         """:meta private:"""
         if model.prior.dimension is not None:
             raise ValueError("a learned mask needs a prior over one weight, not over a vector")
+        data = TensorBatches(model, *self._data)
+        infers = model.inference in ("auto", "laplace", "mcmc")
+        if infers:
+            _choices.infer_likelihood(model, data)
+        data.checked()
+        if infers:
+            methods.infer_units(model, data)
         model, layout = copy.deepcopy(model), model.weight_layout
-        data = TensorBatches(model, *self._data).checked()
+        model.inference = "mean_field"  # the gates are all the posterior that this phase has
         is_held = self._held_rows(data.size, seed).to(layout.loc.device)
         if data.probe.is_independent:
             training, judging = (inputs.take((data.x, data.y), r) for r in (~is_held, is_held))

@@ -20,7 +20,7 @@ class Trained:
         self, model: Any, counts: list[int], initial_std: float, train_points: bool, seed: int
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Scores and new means by name, each ``[members, *shape]``. ``model`` is a PartialBayes
-        with no Bayesian weights, and is not changed."""
+        with no Bayesian weights; only its units and its likelihood may be changed."""
         raise NotImplementedError
 
 

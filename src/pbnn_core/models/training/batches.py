@@ -1,12 +1,13 @@
 """Training batches, from tensors or from a DataLoader."""
 
+import copy
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import count, islice
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from pbnn_core.models.partial_bayes import PartialBayes
 
 Batch = tuple[Inputs, Tensor, Tensor | None]
+_SAMPLE_NUMBERS = 2**24  # in the rows that stand for a data set
 
 
 class _Data:
@@ -32,7 +34,7 @@ class _Data:
     _has_labels = False  # whether the targets came among the inputs
 
     def __init__(self, model: "PartialBayes") -> None:
-        self._model, self._network, self._layout = model, model.batched_network, model.weight_layout
+        self.model, self._network, self._layout = model, model.batched_network, model.weight_layout
 
     def _prepared(self, x: Inputs, y: Any) -> tuple[Inputs, Tensor]:
         return self._network.prepared(x, self._layout), inputs.as_targets(y, self._layout.loc)
@@ -63,7 +65,7 @@ class _Data:
     def first_output(self) -> Tensor:
         """``[1, members, rows, ...]``, for the first rows of the example."""
         x, y = self.some_rows(slice(self.probe.fewest_rows))
-        output = next(self._model.predict(x, use_means=True, seed=0).blocks())
+        output = next(self.model.predict(x, use_means=True, seed=0).blocks())
         if not self.probe.is_independent and y.shape[:1] != output.shape[2:3]:
             raise ValueError(
                 f"y must have {output.shape[2]} rows, as the network's output has for an x of "
@@ -72,9 +74,36 @@ class _Data:
             )
         return output
 
+    @functools.cached_property
+    def first_layer(self) -> tuple[str, nn.Module, Tensor] | None:
+        return self.probe.first_layer()
+
+    @property
+    def first_weights(self) -> str | None:
+        """The name of the trained matrix that has a column for each column of a table ``x``."""
+        if self.first_layer is None or not self._layout.train_points:
+            return None
+        name, layer, given = self.first_layer
+        name, (x,) = f"{name}.weight".lstrip("."), inputs.leaves(self.first_set[0])
+        is_table = isinstance(layer, nn.Linear) and x.ndim == 2 and given.shape[1:] == x.shape[1:]
+        return name if is_table and name in self._layout.packed else None
+
+    def indicators(self) -> Tensor:
+        """Which columns of such a table take two values at most."""
+        (x,) = inputs.leaves(self.samples_by_member()[0][0])
+        return ((x == x.amin(0)) | (x == x.amax(0))).all(0)
+
+    def set_of(self, member: int) -> tuple[Inputs, Tensor]:
+        return self.first_set
+
+    def samples_by_member(self) -> list[tuple[Inputs, Tensor]]:
+        """As many rows of positive weight as are cheap to look at: of each member, or one set if
+        all have the same."""
+        raise NotImplementedError
+
     def checked(self) -> Self:
         """Against the model's network and likelihood."""
-        likelihood, output, (x, y) = self._model.likelihood, self.first_output, self.example
+        likelihood, output, (x, y) = self.model.likelihood, self.first_output, self.example
         check_members_are_apart(likelihood, output, y)
         likelihood.check_targets(y, output)
         if self._has_labels and not callable(self._network.template.output):
@@ -126,7 +155,46 @@ class TensorBatches(_Data):
 
     @property
     def first_set(self) -> tuple[Inputs, Tensor]:
-        return inputs.take((self.x, self.y), 0) if self.per_member else (self.x, self.y)
+        return self.set_of(0)
+
+    def set_of(self, member: int) -> tuple[Inputs, Tensor]:
+        return inputs.take((self.x, self.y), member) if self.per_member else (self.x, self.y)
+
+    def weights_or_ones(self) -> Tensor:
+        ones = self._layout.loc.new_ones(1, self.size).expand(self.model.members, -1)
+        return ones if self.weights is None else self.weights
+
+    @functools.cached_property
+    def team(self) -> Tensor:
+        """A number for each member: 0 for all if they have the same rows, and otherwise its own."""
+        counted = self.weights_or_ones() > 0
+        if not counted.any(1).all():
+            raise ValueError("weights must be above 0 in some row of every member")
+        return torch.arange(len(counted)) * (self.per_member or bool((counted != counted[0]).any()))
+
+    def samples_by_member(self) -> list[tuple[Inputs, Tensor]]:
+        found = []
+        for member in self.team.unique().tolist():
+            (x, y), rows = self.set_of(member), self.weights_or_ones()[member].nonzero()[:, 0]
+            if self.probe.is_independent:
+                numbers = sum(part.numel() for part in inputs.leaves((x, y)))
+                rows = rows[:: numbers // _SAMPLE_NUMBERS + 1]
+                x = inputs.take(x, rows)
+            found.append((x, y[rows]))
+        return found
+
+    def subset(self, rows: Tensor) -> Self:
+        other = copy.copy(self)
+        other.x, other.y, other.weights = self.take(rows)
+        other.size, other.batch_size = len(rows), min(self.batch_size, len(rows))
+        other.probe = Probe(self._network, self._layout, other.first_set[0]).settled()
+        return other
+
+    def repeated(self, times: int) -> Batch:
+        """All rows, for a model that has each member so many times."""
+        count = times * self.model.members
+        x, y = inputs.cycle((self.x, self.y), count) if self.per_member else (self.x, self.y)
+        return x, y, inputs.cycle(self.weights, count)
 
     @property
     def example(self) -> tuple[Inputs, Tensor]:
@@ -146,9 +214,9 @@ class TensorBatches(_Data):
     def one_pass(self) -> Iterator[Batch]:
         if self.batch_size == self.size:
             return iter([(self.x, self.y, self.weights)])
-        return map(self._take, self.probe.slices(self.batch_size))
+        return map(self.take, self.probe.slices(self.batch_size))
 
-    def _take(self, rows: Tensor | slice) -> Batch:
+    def take(self, rows: Tensor | slice) -> Batch:
         x, y = self._swapped(inputs.take(self._swapped((self.x, self.y)), rows))
         return x, y, None if self.weights is None else self.weights[:, rows]
 
@@ -164,13 +232,14 @@ class TensorBatches(_Data):
             queue, skip = torch.cat([queue, order[skip:]]), 0
             while len(queue) >= self.batch_size:
                 rows, queue = queue[: self.batch_size], queue[self.batch_size :]
-                yield self._take(rows)
+                yield self.take(rows)
 
 
 class LoaderBatches(_Data):
     """A DataLoader's batches, pass after pass. Its size is the rows of targets in one pass."""
 
-    def __init__(self, model: "PartialBayes", loader: DataLoader[Any]) -> None:
+    def __init__(self, model: "PartialBayes", loader: DataLoader[Any], size: int = 0) -> None:
+        """A ``size`` spares reading the loader to count its rows."""
         super().__init__(model)
         self.loader = loader
         try:
@@ -181,7 +250,7 @@ class LoaderBatches(_Data):
                 "against the KL; otherwise call model.loss(..., dataset_size=...) in a loop of "
                 "your own"
             ) from None
-        self.size, self._batches = self._count()
+        self.size, self._batches = (size, len(loader)) if size else self._count()
         if not self._batches:
             raise ValueError("the DataLoader must give at least one batch")
 
@@ -205,20 +274,35 @@ class LoaderBatches(_Data):
         raise ValueError("the DataLoader gave no batch on another pass over its data")
 
     def summary(self) -> dict[str, Any]:
-        loader, rows = self.loader, self._checksums()
+        loader = self.loader
         return {
             "data": [self.size, self._batches],
             "DataLoader": [loader.batch_size, loader.drop_last, type(loader.sampler).__name__],
-            "rows": rows if rows == self._checksums() else None,  # they may be augmented at random
+            "rows": self._checksums(0) if self._checksums(0) == self._checksums(0) else None,
         }
 
-    def _checksums(self) -> list[int] | None:
+    def is_augmented(self) -> bool:
+        """Whether an item of the data set differs from one reading to the next."""
+        return self._checksums(0) != self._checksums(1)
+
+    def samples_by_member(self) -> list[tuple[Inputs, Tensor]]:
+        first = inputs.leaves(self.first_set)
+        if not self.probe.is_independent:
+            return [self.first_set]
+        with _random.seeded(0):
+            count = min(_SAMPLE_NUMBERS // sum(part.numel() for part in first) + 1, 100)
+            batches = [inputs.leaves(batch) for batch in islice(self.one_pass(), count)]
+        shapes = [part.shape[1:] for part in first]
+        alike = [batch for batch in batches if [part.shape[1:] for part in batch] == shapes]
+        return [inputs.rebuilt(self.first_set, map(torch.cat, zip(*alike or [first], strict=True)))]
+
+    def _checksums(self, seed: int) -> list[int] | None:
         """Of rows from all over the data set, since reading it whole may take long."""
         loader, dataset = self.loader, self.loader.dataset
         if isinstance(dataset, IterableDataset) or not loader.batch_size:
             return None
         is_subset = isinstance(loader.sampler, SubsetRandomSampler | Sequence)
-        with _random.seeded(0):
+        with _random.seeded(seed):
             is_whole = isinstance(dataset, Sized) and not is_subset
             numbers = range(len(dataset)) if is_whole else sorted(loader.sampler)  # type: ignore[arg-type]
             items = [dataset[i] for i in numbers[:: max(len(numbers) // 256, 1)]]
@@ -251,10 +335,11 @@ Batches = TensorBatches | LoaderBatches
 def for_model(
     model: "PartialBayes", x: Inputs, y: Any, weights: Any, batch_size: int | None, per_member: bool
 ) -> Batches:
+    """They are yet to be checked, since the likelihood may depend on them."""
     if not isinstance(x, DataLoader):
-        return TensorBatches(model, x, y, weights, batch_size, per_member).checked()
+        return TensorBatches(model, x, y, weights, batch_size, per_member)
     if y is None and weights is None and batch_size is None and not per_member:
-        return LoaderBatches(model, x).checked()
+        return LoaderBatches(model, x)
     raise ValueError("with a DataLoader, leave out y, batch_size, weights and per_member")
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pbnn_core import _random
-from pbnn_core._checkpoint import Checkpoint
+from pbnn_core._checkpoint import Checkpoint, version_of
 from pbnn_core.models._batched import inputs
 from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models.partial_bayes import PartialBayes
@@ -81,6 +81,11 @@ class FitCheckpoint:
             "rows": inputs.leaves(rows),
             "behaviour": behaviour,
         }
+
+
+def is_from_before_inference(path: str | os.PathLike[str] | None) -> bool:
+    """Versions 1 and 2 were written by fits that took the model as it was given."""
+    return 0 < version_of(path) < 3
 
 
 def _fixed(model: PartialBayes) -> str | None:

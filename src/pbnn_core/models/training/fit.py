@@ -1,9 +1,9 @@
-"""Partial Bayes by Backprop: Adam on the points and the variational parameters together."""
+"""The one training loop. ``plan.py`` says what each of its steps does."""
 
 import bisect
+import contextlib
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,18 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pbnn_core import _checks, _cuda_graph, _progress, _random
-from pbnn_core.models import _conditioning
+from pbnn_core import _checks, _progress, _random
+from pbnn_core.models import _choices
 from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models.partial_bayes import PartialBayes
-from pbnn_core.models.posteriors.conditioned import Conditioned
-from pbnn_core.models.training import fused_mlp
-from pbnn_core.models.training.batches import TensorBatches, for_model
-from pbnn_core.models.training.checkpoint import FitCheckpoint
-from pbnn_core.models.training.step import Objective, Step
+from pbnn_core.models.training.batches import for_model
+from pbnn_core.models.training.checkpoint import FitCheckpoint, is_from_before_inference
+from pbnn_core.models.training.plan import Plan, Request
+from pbnn_core.models.training.step import Objective
 
 _CHECK_EVERY = 50  # steps between looks at the loss; a look waits for the device
-_STATE_VERSION = 1
+_STATE_VERSION = 2  # it adds the method; a fit that infers nothing writes version 1
 
 
 @dataclass(frozen=True)
@@ -63,13 +62,15 @@ def fit(
     x: Inputs,
     y: Any = None,
     *,
-    steps: int = 1000,
-    lr: float = 0.01,
+    steps: int | None = None,
+    lr: float | None = None,
     samples: int = 1,
     batch_size: int | None = None,
     weights: Any = None,
+    groups: Any = None,
     per_member: bool = False,
-    schedule: str | Callable[[int], float] = "constant",
+    stop_early: bool | None = None,
+    schedule: str | Callable[[int], float] | None = None,
     objective: Objective | None = None,
     callback: Callable[[int, PartialBayes], Any] | None = None,
     callback_every: int | Iterable[int] = 100,
@@ -79,10 +80,16 @@ def fit(
     seed: int | None = None,
     progress: bool = True,
 ) -> History:
-    """Train all members of ``model`` at once, in place, by :eq:`update`.
+    """Train all members of ``model`` at once, in place, and infer what was left unsaid.
 
-    With ``inference="laplace"`` or ``"mcmc"``, it trains all weights to their mode, and then calls
-    :meth:`PartialBayes.condition`. The history then has ``"prior"`` in place of ``"kl"``.
+    A small problem is sampled. In a larger one each member holds out some rows, which stop its
+    training and set its noise, and then gets a Laplace posterior. :ref:`default-call` has the
+    rules, and :meth:`PartialBayes.summary` says what was chosen. The history of either method has
+    ``"prior"`` in place of ``"kl"``.
+
+    With ``inference="mean_field"`` or a family of your own, nothing is inferred: Adam follows
+    :eq:`update` on all rows. So it does for ``"laplace"`` and ``"mcmc"`` if the prior and the noise
+    are both given, up to the mode, before it calls :meth:`PartialBayes.condition`.
 
     On a GPU, a run of 200 steps or more is replayed as a CUDA graph, and checked as
     :func:`~pbnn_core.runs.graphed` describes. On a CPU, a small :func:`mlp` with Gaussian noise
@@ -97,13 +104,18 @@ def fit(
             batched and collated in torch's default way.
         y: Targets, one for each of the N rows of the network's output. Leave them out with a
             DataLoader, or if ``x`` holds them as ``"labels"``.
-        steps: How many updates to make.
-        lr: Adam's learning rate.
+        steps: How many updates to make. By default as many as the data need; or 1,000, if
+            nothing is inferred.
+        lr: The learning rate. By default it suits each layer; or it is 0.01, for Adam.
         samples: Weight draws of each member in a step.
-        batch_size: Rows in a step; all of them if ``None``. It warns for a network whose
-            :ref:`rows interact <rows>`.
+        batch_size: Rows in a step. By default all, or 128 to 256 if some are held out. It warns
+            for a network whose :ref:`rows interact <rows>`.
         weights: ``[members, N]`` or ``[N]``, how many times each row counts: for a bootstrap,
             or 0 to hold a row out.
+        groups: A label for each row, such as its patient. A group is held out as a whole, so
+            that training stops, and the noise is set, for new groups.
+        stop_early: Whether to stop once the held-out rows no longer gain. By default it does,
+            unless ``steps`` is given. Either way the model gets the weights that served them best.
         per_member: ``x`` and ``y`` are tensors ``[members, N, ...]``, a data set for each member.
             So several data sets, splits or seeds train as one batch. Pad a shorter one with any
             valid rows, and give those a weight of 0.
@@ -111,6 +123,7 @@ def fit(
             function from the step's number, which counts on from ``state``, to a factor for
             ``lr``. So two runs of 50 steps with ``"cosine"`` are not one of 100, since the first
             comes to rest. To pause one cosine, ask for 100 steps and stop it by a ``callback``.
+            The default is a cosine if held-out rows choose the weights, and otherwise constant.
         objective: Replaces :meth:`PartialBayes.loss_terms`, and is called like it, with the
             model first. It is replayed only if you set its attribute ``capturable`` to True.
         callback: Is called as ``callback(step, model)``, with the number of steps made so far.
@@ -131,8 +144,8 @@ def fit(
         progress: Show a bar on stderr if training takes more than two seconds.
 
     Raises:
-        FloatingPointError: The loss stopped being finite. The model is put back to a state at
-            most 100 steps earlier.
+        FloatingPointError: The loss stopped being finite. After this, as after any error, the model
+            is as it was; but Adam on a variational posterior goes back by 100 steps at most.
 
     Example:
         >>> import pbnn_core as pb
@@ -144,92 +157,79 @@ def fit(
     """
     if not isinstance(model, PartialBayes):
         raise TypeError(f"model must be a PartialBayes, got {type(model).__name__}")
-    steps, lr = _checks.count("steps", steps), _checks.positive("lr", lr)
-    if not callable(schedule):
-        _checks.one_of("schedule (unless it is a function)", schedule, ("constant", "cosine"))
-    data = for_model(model, x, y, weights, batch_size, per_member)
-    if isinstance(data, TensorBatches) and batch_size and data.batch_size > batch_size:
-        cause = (
-            "batch_size parts rows that the network takes together, and so changes its "
-            "answers. Leave it out; or pass a DataLoader of inputs that stand alone, such as whole "
-            "graphs; or, if any batch will do, make the model with independent_rows=True"
+    first, resolved = (0, _random.resolve(seed)) if state is None else _position(state)
+    is_as_given = is_from_before_inference(checkpoint) or bool(state and "method" not in state)
+    request = Request(
+        steps, lr, samples, batch_size, schedule, objective, groups, stop_early, condition
+    )
+    was_training = model.training
+    with contextlib.ExitStack() as scope:
+        scope.callback(model.zero_grad)
+        scope.enter_context(torch.enable_grad())
+        undo = scope.enter_context(contextlib.ExitStack())
+        undo.enter_context(_choices.undone_on_error(model))
+        plan = Plan(
+            model, for_model(model, x, y, weights, batch_size, per_member), request, is_as_given
         )
-        if not data.probe.runs_on_parts:
-            raise ValueError(cause)
-        warnings.warn(cause, stacklevel=2)  # it may be meant, as with batch statistics
-        data.batch_size = batch_size
-    posterior = model.weight_posterior
-    condition = condition and isinstance(posterior, Conditioned)
-    if condition:
-        _conditioning.check(model, data)
-    job: dict[str, Any] = {"seed": str(seed), "objective": _name(objective)}
-    first, seed = (0, _random.resolve(seed)) if state is None else _position(state)
-    samples = _checks.count("samples", samples)
-    last = first + steps
-    job |= {"steps": [first, last], "lr": lr, "samples": samples}
-    job["schedule"] = "function" if callable(schedule) else schedule
-    looks = _callback_steps(callback, callback_every, first, last)
-    kept, terms = FitCheckpoint(checkpoint, model, data, job, in_sweeps=callback is None), {}
-    if saved := kept.load():
-        state, terms = saved["state"], saved["terms"]
-        first, seed = _position(saved["state"])
-    if (
-        not objective
-        and isinstance(data, TensorBatches)
-        and fused_mlp.supports(model, data.example[0])
-    ):
-        objective = fused_mlp.Objective(model, data.batch_size, samples, per_member)
-    options = {"per_member": True} if per_member else {}  # an objective need not know of it
-    step = Step(model, objective, seed, dataset_size=data.size, samples=samples, **options)
-    update = _cuda_graph.graphed(step, step.device, last - first) if step.capturable else step
+        if state is not None and state.get("method", "as given") != plan.method:
+            raise ValueError("state comes from a fit by another method; give the same options")
+        last = first + plan.steps
+        looks = _callback_steps(callback, callback_every, first, last)
+        job = {"seed": str(seed), "objective": _name(objective), "steps": [first, last]}
+        kept = FitCheckpoint(checkpoint, model, plan.given, job | plan.job, in_sweeps=not callback)
+        terms: dict[str, Tensor] = {}
+        if saved := kept.load():
+            state, terms = saved["state"], saved["terms"]
+            first, resolved = _position(saved["state"])
+        device, end = model.weight_layout.loc.device, first
+        scope.enter_context(_random.seeded(_random.derive(resolved, "layers"), device))
+        trainer = plan.start(resolved, last - first)
+        if state is not None:
+            trainer.restore(state)
+        if plan.keeps_progress:
+            undo.close()
+        scope.callback(model.train, was_training)
+        scope.callback(setattr, model, "is_fitting", False)
+        model.train().is_fitting = True
+        trainer.names[:] = terms or list(trainer.names)
+        curves = [torch.stack(list(terms.values()), 1)] if terms else []
 
-    step.names, end = list(terms), first
-    curves = [torch.stack(list(terms.values()), 1)] if terms else []
+        def so_far() -> dict[str, Any]:
+            place = {"version": 1, "step": end, "seed": resolved}
+            if plan.method != "as given":
+                place |= {"version": _STATE_VERSION, "method": plan.method}  # type: ignore[dict-item]
+            return {
+                "terms": dict(zip(trainer.names, torch.cat(curves).unbind(1), strict=True)),
+                "state": place | trainer.state(),
+            }
 
-    def so_far() -> dict[str, Any]:
-        return {
-            "terms": dict(zip(step.names, torch.cat(curves).unbind(1), strict=True)),
-            "state": {"version": _STATE_VERSION, "step": end, "seed": seed} | step.state(),
-        }
-
-    was_training, fallbacks = model.training, [_fallback(model, first)] * 2
-    try:
-        with (
-            torch.enable_grad(),
-            _random.seeded(_random.derive(seed, "layers"), step.device),
-            _progress.bar(last - first, "fit", show=progress) as bar,
-        ):
-            if state is not None:
-                step.restore(state)
-            if isinstance(posterior, Conditioned):
-                posterior.forget()
-            model.train()
-            batches = data.start_at(first, seed)
-            while end < last:
+        batches, fallbacks = plan.data.start_at(first, resolved), [_fallback(model, first)] * 2
+        with _progress.bar(last - first, "fit", show=progress) as bar:
+            while end < last and not trainer.is_done:
                 upcoming = looks[(i := bisect.bisect(looks, end)) : i + 1]
-                begin, end = end, min(end + _CHECK_EVERY, last, *upcoming)
-                recent = []
-                for number in range(begin, end):
-                    step.set_lr(lr * _factor(schedule, number, last))
-                    recent.append(update(next(batches)))
+                begin, recent = end, []
+                for number in range(begin, min(begin + _CHECK_EVERY, last, *upcoming)):
+                    factor = _factor(plan.schedule, number, last)
+                    recent.append(trainer.step(next(batches), number, factor))
+                    if trainer.is_done:
+                        break
+                end = begin + len(recent)
                 curves.append(torch.stack(recent).cpu())
-                _check(model, curves[-1], begin, fallbacks[0])
+                _check(model, curves[-1], begin, fallbacks[0] if plan.keeps_progress else None)
                 fallbacks = [fallbacks[1], _fallback(model, end)]
                 bar.update(end - begin)
-                if callback and end in upcoming:
-                    with _random.seeded(_random.derive(seed, "callback", end), step.device):
+                if callback and (end in upcoming or trainer.is_done):
+                    trainer.show()
+                    with _random.seeded(_random.derive(resolved, "callback", end), device):
                         if callback(end, model):
                             break
                     model.train()
                 kept.save_if_due(so_far)
-            history = History(**so_far())
-            if condition:  # with the checkpoint still there, since this may take long
-                model.diagnostics = _conditioning.condition(model, data, seed, progress)
-            kept.finish(so_far)
-            return history
-    finally:
-        model.train(was_training)
-        model.zero_grad()
+        progress_made = so_far()
+        trainer.finish(end)
+        plan.conclude(resolved, progress)  # with the checkpoint still there, as this may take long
+        kept.finish(lambda: progress_made)
+        return History(**progress_made)
 
 
 def _callback_steps(callback: Any, every: Any, first: int, last: int) -> Sequence[int]:
@@ -248,8 +248,8 @@ def _name(objective: Objective | None) -> str:
 
 
 def _position(state: Mapping[str, Any]) -> tuple[int, int]:
-    if not isinstance(state, Mapping) or state.get("version") != _STATE_VERSION:
-        raise ValueError(f"state must be a History.state of version {_STATE_VERSION}")
+    if not isinstance(state, Mapping) or state.get("version") not in (1, _STATE_VERSION):
+        raise ValueError(f"state must be a History.state of version 1 or {_STATE_VERSION}")
     return state["step"], state["seed"]
 
 
@@ -259,17 +259,13 @@ def _factor(schedule: str | Callable[[int], float], step: int, total: int) -> fl
     return 0.5 * (1 + math.cos(math.pi * step / total)) if schedule == "cosine" else 1.0
 
 
-def _moving(model: PartialBayes) -> list[Tensor]:
-    return [*model.parameters(), *model.weight_layout.held("stateful").values()]
-
-
 def _fallback(model: PartialBayes, step: int) -> tuple[int, list[Tensor]]:
-    return step, [tensor.detach().clone() for tensor in _moving(model)]
+    return step, [tensor.detach().clone() for tensor in model.moving()]
 
 
 @torch.no_grad()
 def _check(
-    model: PartialBayes, curves: Tensor, begin: int, fallback: tuple[int, list[Tensor]]
+    model: PartialBayes, curves: Tensor, begin: int, fallback: tuple[int, list[Tensor]] | None
 ) -> None:
     """``fallback`` is the last but one: the last may already be what made the loss overflow."""
     bad = (~curves.isfinite()).nonzero()
@@ -279,9 +275,9 @@ def _check(
         what = f"the weights are not finite after step {begin + len(curves) - 1}"
     else:
         return
-    for tensor, saved in zip(_moving(model), fallback[1], strict=True):
+    for tensor, saved in zip(model.moving(), fallback[1] if fallback else (), strict=False):
         tensor.copy_(saved)
+    when = f"step {fallback[0]}" if fallback else "this fit"
     raise FloatingPointError(
-        f"{what}; the model is back as it was before step {fallback[0]}. "
-        "Try a lower lr, or standardise x and y"
+        f"{what}; the model is back as it was before {when}. Try a lower lr, or standardise x and y"
     )

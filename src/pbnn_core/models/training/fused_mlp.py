@@ -55,6 +55,7 @@ def supports(model: PartialBayes, x: Inputs) -> bool:
         and layout.size <= _MOST_WEIGHTS
         and not (layout.hooks or hooks.are_global() or hooks.on_parameters(model))
         and layout.train_points
+        and not layout.units
         and all(parameter.requires_grad for parameter in model.parameters())
         and layout.packed == names
         and len(layers) % 2 == 1

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor
 from pbnn_core import _cuda_graph, _random
 from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.training import fused_mlp
-from pbnn_core.models.training.batches import Batch
+from pbnn_core.models.training.batches import Batch, Batches, TensorBatches
+from pbnn_core.models.training.trainer import Trainer
 
 Objective = Callable[..., Mapping[str, Tensor]]
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
@@ -96,3 +97,37 @@ class Step:
         self.optimizer.load_state_dict({"state": adam, "param_groups": groups})
         for stream, saved in zip(self._streams(), state["streams"], strict=True):
             stream.set_state(saved.cpu())
+
+
+class Adam(Trainer):
+    """Partial Bayes by Backprop, :eq:`update`; or plain descent, to the mode of a posterior."""
+
+    def __init__(
+        self,
+        model: PartialBayes,
+        data: Batches,
+        objective: Objective | None,
+        *,
+        steps: int,
+        lr: float,
+        samples: int,
+        seed: int,
+    ) -> None:
+        is_plain = not objective and isinstance(data, TensorBatches)
+        if is_plain and fused_mlp.supports(model, data.example[0]):
+            rows = cast(TensorBatches, data).batch_size
+            objective = fused_mlp.Objective(model, rows, samples, data.per_member)
+        options = {"per_member": True} if data.per_member else {}  # an objective need not know it
+        step = Step(model, objective, seed, dataset_size=data.size, samples=samples, **options)
+        self._step, self._lr, self.names = step, lr, step.names
+        self._update = _cuda_graph.graphed(step, step.device, steps) if step.capturable else step
+
+    def step(self, batch: Batch, number: int, factor: float) -> Tensor:
+        self._step.set_lr(self._lr * factor)
+        return self._update(batch)
+
+    def state(self) -> dict[str, Any]:
+        return self._step.state()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._step.restore(state)
