@@ -4,15 +4,14 @@
 # Is there any reason to make only some weights Bayesian? Chapter 4 found none. With a mean-field posterior, a Bayesian tenth
 # saved little time or memory, and the width of its band depended on when training stopped.
 #
-# This chapter gives a reason: a few weights can have a *full* posterior, with all their correlations, where a whole
-# network cannot. We build such a posterior from scratch, show why a *random* subset can speak for the whole network, and
+# This chapter tries another: a few weights can have a *full* posterior, with all their correlations.
+# We build such a posterior from scratch, show why a *random* subset can speak for the whole network, and
 # compare it with its rivals. You need chapters 1 to 5, and nothing from Parts II and III. The chapter ends with
 # {ref}`which method to use when <which-method>`.
 
 # %% [markdown] tags=["finding"]
-# Among the data, a Gaussian over a random tenth of the weights turns out to be as near to the exact
-# posterior as one over all of them, in a hundredth of the memory, and it does not collapse with training. It is no cure for
-# everything. Far from the data only sampling comes near the exact answer, and on real tables a tenth adds little to an
+# A Gaussian over a random tenth of the weights does not collapse with training.
+# Far from the data only sampling comes near the exact answer, and on real tables a tenth adds little to an
 # ensemble of plain networks.
 
 # %% tags=["parameters", "hide-cell"]
@@ -137,8 +136,8 @@ assert independent[15] > correlated[15] and independent[30] < correlated[30] / 2
 # Chapter 4 traced {ref}`the troubles of the paper's method <band-width>` to this.
 #
 # The cure is a Gaussian with a full covariance matrix, which has a row and a column for each Bayesian weight. For a
-# million weights that is $10^{12}$ numbers. Here, at last, making only $K$ of the $P$ weights Bayesian saves
-# something. With a tenth of them, the matrix takes a hundredth of the memory, and a thousandth of the time to invert.
+# million weights that is $10^{12}$ numbers. There are two ways round that: make only $K$ of the $P$ weights
+# Bayesian, or, if the data are few, work with a matrix that has a row for each data point. We shall meet both.
 #
 # (linearised-posterior)=
 # ## The Laplace posterior from scratch
