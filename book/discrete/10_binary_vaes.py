@@ -16,7 +16,9 @@ downloads = ["mnist"]
 
 # %% tags=["hide-cell"]
 import functools
+import os
 import time
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -175,13 +177,42 @@ def training_step(model, estimator, optimizer):
 # | Which gradient varies least? | One, trained with RLOO | 1,000,000 |
 # | Which estimator learns most? | RLOO, DisARM and Double CV, three seeds each | 30,000 |
 #
-# To save time, these runs replace `training_step` by a faster version, which is folded below. You need not read it to follow the chapter. It is compiled, and so
-# needs a C++ compiler, and it multiplies matrices in bfloat16, a number format with only 8 significant bits. In
-# float64 its gradients are the package's; in bfloat16, at the start of training, they differ by at most
+# To save time, these runs replace `training_step` by a faster version, which is folded below. You need not read it to follow the chapter. Where it can, it is compiled, and multiplies
+# matrices in bfloat16, a number format with only 8 significant bits, as it did for the published results. On a GPU without that format, such as Colab's T4, it uses float32.
+# Where nothing can be compiled, it runs uncompiled in float32, which is slower. None of this has been tried on a real GPU.
+#
+# In float64 its gradients are the package's. In this run's format, at the start of training, they differ by at most
 # {glue:text}`vae-rounding` of their length. Every measurement is made by the package itself, in float32.
 
+
 # %% tags=["hide-cell"]
-LOW = run.size(quick=torch.float64, full=torch.bfloat16, paper=torch.float32)
+def compiles(dtype):
+    """Whether `torch.compile` works on this device, with numbers of this format."""
+
+    def trial(x):
+        return (x @ x).sigmoid() + x, torch.compiler.is_compiling()
+
+    torch.compiler.reset()  # or it would remember an earlier trial's failure
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            x = torch.ones(8, 8, dtype=dtype, device=run.device)
+            return torch.compile(trial, fullgraph=True)(x)[1]
+    except Exception:  # a missing compiler, a missing header and an old GPU each raise their own
+        return False
+
+
+def number_format(*choices):
+    """The first that compiles. If none does, float32, and compiling is turned off."""
+    for dtype in choices:
+        if compiles(dtype):
+            return dtype
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # the sweeps' workers start later, and inherit this
+    warnings.warn("torch.compile does not work here, so training will be slower", stacklevel=2)
+    return torch.float32
+
+
+FORMATS = run.size(quick=[], full=[torch.bfloat16, torch.float32], paper=[torch.float32])
+LOW = number_format(*FORMATS) if FORMATS else torch.float64  # `quick` compiles nothing
 TURN = run.size(quick=2, full=100)  # steps between chances to save
 
 
@@ -294,7 +325,7 @@ def gradient_errors(name):
 
 FAST = ["RLOO", "DisARM", "Double CV"]
 rounding = max(error for name in FAST for error in gradient_errors(name))
-assert rounding < run.size(quick=1e-10, full=0.15, paper=0.01)
+assert rounding < {torch.float64: 1e-10, torch.float32: 0.01, torch.bfloat16: 0.15}[LOW]
 
 # %% [markdown]
 # (vae-variances)=
