@@ -4,15 +4,15 @@
 # Is there any reason to make only some weights Bayesian? Chapter 4 found none. With a mean-field posterior, a Bayesian tenth
 # saved little time or memory, and the width of its band depended on when training stopped.
 #
-# This chapter tries another: a few weights can have a *full* posterior, with all their correlations.
-# We build such a posterior from scratch, show why a *random* subset can speak for the whole network, and
-# compare it with its rivals. You need chapters 1 to 5, and nothing from Parts II and III. The chapter ends with
+# This chapter tries another kind of posterior, which keeps the correlations between weights. We build it from
+# scratch, show why a *random* subset can speak for the whole network, and compare it with its rivals and with simpler
+# controls. You need chapters 1 to 5, and nothing from Parts II and III. The chapter ends with
 # {ref}`which method to use when <which-method>`.
 
 # %% [markdown] tags=["finding"]
-# A Gaussian over a random tenth of the weights does not collapse with training.
-# Far from the data only sampling comes near the exact answer, and on real tables a tenth adds little to an
-# ensemble of plain networks.
+# Among the data, a Gaussian over a random tenth of the weights comes nearer to the exact posterior than the paper's
+# method. But the biases alone do as well, and a band of constant width almost as well. Far from the
+# data only sampling comes near, and on real tables a tenth adds little to an ensemble of plain networks.
 
 # %% tags=["parameters", "hide-cell"]
 profile = "full"
@@ -136,8 +136,8 @@ assert independent[15] > correlated[15] and independent[30] < correlated[30] / 2
 # Chapter 4 traced {ref}`the troubles of the paper's method <band-width>` to this.
 #
 # The cure is a Gaussian with a full covariance matrix, which has a row and a column for each Bayesian weight. For a
-# million weights that is $10^{12}$ numbers. There are two ways round that: make only $K$ of the $P$ weights
-# Bayesian, or, if the data are few, work with a matrix that has a row for each data point. We shall meet both.
+# million weights that is $10^{12}$ numbers. We shall meet two ways round that: make only $K$ of the $P$ weights
+# Bayesian, or, if the data are few, use a matrix with a row for each data point.
 #
 # (linearised-posterior)=
 # ## The Laplace posterior from scratch
@@ -215,8 +215,8 @@ whole = variance(J_new, Sigma)
 
 tiny = pb.mlp(1, 3, 1, activation="tanh").double()  # the same network, as a torch module
 nn.utils.vector_to_parameters(mode.clone(), tiny.parameters())
-laplace = {"likelihood": pb.GaussianLikelihood(noise), "inference": "laplace"}
-model = pb.PartialBayes(tiny, fraction=1, **laplace)
+given = {"prior": pb.GaussianPrior(1.0), "likelihood": pb.GaussianLikelihood(noise)}
+model = pb.PartialBayes(tiny, fraction=1, inference="laplace", **given)
 model.condition(x, y)
 assert_close(model.predict(new).epistemic_std[:, 0], whole.sqrt())
 
@@ -269,7 +269,7 @@ def subset_variance(J, J_new, noise, S, v):
 
 last_layer = subset_variance(J, J_new, noise, S=[6, 7, 8, 9], v=1)
 
-model = pb.PartialBayes(tiny, select="last_layer", **laplace)
+model = pb.PartialBayes(tiny, select="last_layer", inference="laplace", **given)
 model.condition(x, y)
 assert_close(model.predict(new).epistemic_std[:, 0], last_layer.sqrt())
 
@@ -349,7 +349,7 @@ assert_close(kernels.mean(0), J_new @ J_new.T)
 
 # %% [markdown]
 # This gives the paper's idea a precise form: *a random share of the weights has, on average, the whole network's
-# prior*. It holds only for a random choice. For a fixed one, such as the last layer, the package does not rescale.
+# prior*. It holds only for a random choice. For a fixed one, such as the last layer, the package rescales only if asked.
 # The choice need not be uniform, though. With `select="importance"`, $\pi_i$ grows with the size of $J_i$, which
 # makes the estimate less noisy (see exercise 3).
 #
@@ -399,8 +399,10 @@ assert (unscaled < whole).all()
 
 # %%
 problem = metrics.ReferencePosterior.load("f3", seed=0)
-laplace = {"likelihood": pb.GaussianLikelihood(0.5), "inference": "laplace"}
-model = pb.PartialBayes(lambda: problem.network().double(), fraction=0.1, seed=seed, **laplace)
+given = {"prior": pb.GaussianPrior(1.0), "likelihood": pb.GaussianLikelihood(0.5)}
+model = pb.PartialBayes(
+    lambda: problem.network().double(), fraction=0.1, inference="laplace", seed=seed, **given
+)
 options = {"steps": run.size(quick=20, full=2000), "schedule": "cosine", "progress": False}
 pb.fit(model, problem.x, problem.y, seed=seed, **options)  # trains, then calls condition
 
@@ -466,8 +468,7 @@ if run.gives_verdicts:
 # (exact-references)=
 # ## An exact answer to compare with
 #
-# So far we have compared one Laplace posterior with another, and both describe the *linearised* network. To learn how
-# well they stand for the real network, we need its real posterior. Chapter 4 sampled that with
+# So far we have compared only posteriors of the *linearised* network. Chapter 4 sampled the real network's posterior with
 # {ref}`Hamiltonian Monte Carlo <hmc>` (HMC), which is slow, but exact if it runs for long enough.
 #
 # We take the setting in which chapter 4 could both fit the data and sample the posterior: the paper's network, inputs
@@ -558,34 +559,33 @@ if run.gives_verdicts:
 # | Method | What it does |
 # |---|---|
 # | plain | Ordinary networks that differ only by their random starts: a *deep ensemble* {cite:p}`lakshminarayanan2017`. *With prior* adds the prior as weight decay, so that each finds a mode. |
-# | anchored | Weight decay pulls all members towards the same point, zero, and so makes them alike. Here each decays towards its own start, which is drawn from the prior {cite:p}`pearce2020`. |
 # | mean-field | The paper's method, from chapter 2. *With prior* gives the point weights the prior too. |
-# | IVON | An Adam-like optimiser that learns a mean-field Gaussian over all weights as it trains {cite:p}`shen2024`, from its authors' package `ivon-opt`. |
-# | Laplace | What we have just built, at each plain network's mode, over a random subset with a rescaled prior. |
-# | sampled | From the same modes, a short run of HMC over the same subset, with the same rescaled prior: one chain of 60 draws a member. It uses the real network, so it shows what linearising costs. |
+# | Laplace | What we have just built, at each plain network's mode, over a random subset with a rescaled prior. *Last layer* takes those 41 weights, not rescaled. |
+# | sampled | From the same modes, a short run of HMC over the same subset, with the same rescaled prior: one chain of 60 draws a member. It shows what linearising costs. |
 #
-# We chose IVON's learning rate and starting curvature from a few settings, judged on data that we do not test on.
-# Nothing else was tuned.
+# A good score means little if something simpler gets it too. So we add four *controls*.
+#
+# | Control | What it does |
+# |---|---|
+# | constant band | Adds Gaussian noise with one std, {glue:text}`constant-std`, to the outputs of the plain networks with the prior. That is their root-mean-square error from the true functions, on other draws of the noise than those we test on. |
+# | Laplace, biases | Takes the 81 biases, rescaled, in place of a random subset. |
+# | kernel form | Laplace on all the weights by {eq}`kernel-variance`, whose matrix is only 32 × 32. A folded cell checks that it equals the 1,761 × 1,761 form. |
+# | anchored | Each plain network decays towards its own start, a draw from the prior {cite:p}`pearce2020`, and has fresh noise added to its targets. For a linear model, each would be an exact posterior draw. |
 
 # %% tags=["hide-cell"]
 TRAINED = {
     "plain": {"fraction": 0},
     "plain, with prior": {"fraction": 0, "decay": True},
-    "anchored": {"fraction": 0, "decay": True, "prior_center": "start"},
-    "mean-field 1%": {"fraction": 0.01},
     "mean-field 10%": {"fraction": 0.1},
     "mean-field 10%, with prior": {"fraction": 0.1, "decay": True},
     "mean-field 100%": {"fraction": 1},
 }
 CONDITIONED = {
-    **{f"Laplace {n}%": {"fraction": n / 100} for n in (1, 3, 10, 30, 100)},
-    "Laplace 10%, one member": {"members": 1},
-    "Laplace 10%, not rescaled": {"rescale_prior": False},
-    "Laplace 10%, tuned prior": {"how": {"tune_prior": True}},
-    "Laplace 10%, by importance": {"select": "importance"},
-    "Laplace 10%, largest weights": {"select": "magnitude"},
+    **{f"Laplace {n}%": {"fraction": n / 100} for n in (1, 10, 100)},
+    "Laplace 10%, not rescaled": {"fraction": 0.1, "rescale_prior": False},
+    "Laplace, biases": {"select": "biases", "rescale_prior": True},
     "Laplace, last layer": {"select": "last_layer"},
-    **{f"sampled {n}%": {"fraction": n / 100, "inference": "mcmc"} for n in (1, 10, 100)},
+    **{f"sampled {n}%": {"fraction": n / 100, "inference": "mcmc"} for n in (10, 100)},
 }
 
 
@@ -606,18 +606,27 @@ class Task:
     def model(self, build=None, decay=False, **options):
         shared = {"prior": pb.GaussianPrior(self.prior_std), "likelihood": self.likelihood}
         shared |= {"members": self.members, "weight_decay": decay / self.prior_std**2}
-        options = shared | options
+        options = shared | {"inference": "mean_field"} | options
         return pb.PartialBayes(build or self.build, seed=self.seed, **options).to(run.device)
 
-    def trained(self, **options):
-        model, how = self.model(**options), {"steps": self.steps, "batch_size": self.batch_size}
-        pb.fit(model, self.x, self.y, schedule="cosine", seed=self.seed, progress=False, **how)
+    def fit(self, model, x, y, **how):
+        how |= {"steps": self.steps, "batch_size": self.batch_size, "schedule": "cosine"}
+        pb.fit(model, x, y, seed=self.seed, progress=False, **how)
         return model.eval()
 
-    def conditioned(self, modes, inference="laplace", how=None, **options):
+    def trained(self, **options):
+        return self.fit(self.model(**options), self.x, self.y)
+
+    def anchored(self):
+        """Each member has its own centre for the prior, and its own noise on the targets."""
+        model = self.model(fraction=0, decay=True, prior_center="start")
+        y = self.y + self.likelihood.std * torch.randn(self.members, *self.y.shape)
+        return self.fit(model, self.x.expand(self.members, -1, -1), y, per_member=True)
+
+    def conditioned(self, modes, inference="laplace", **options):
         networks = iter(as_modules(modes, self.build))
         model = self.model(lambda: next(networks), inference=inference, **options)
-        how = self.for_hmc if inference == "mcmc" else how or {}
+        how = self.for_hmc if inference == "mcmc" else {}
         with warnings.catch_warnings():  # we report R-hat ourselves
             warnings.filterwarnings("ignore", "the chains have not mixed")
             model.condition(self.x, self.y, seed=self.seed, progress=False, **how)
@@ -657,65 +666,155 @@ def as_modules(model, build):
     return modules
 
 
-def fitted(task, names):
-    """For each method: a function that draws outputs, and what the method cost."""
+def fitted(task, names, controls=None):
+    """For each method: a function that draws outputs, and what the method cost.
+
+    A control turns the task and the modes into such a function, and the tensors that it keeps.
+    """
     began = clock()
     modes = task.trained(**TRAINED["plain, with prior"])
-    training = clock() - began
+    training, controls = clock() - began, controls or {}
     for name in names:
-        began = clock()
+        began, kept = clock(), []
         if name == "IVON":
             model, draw = task.by_ivon()
+            kept = list(model.parameters())  # it has a curvature for each weight
+        elif name == "anchored":
+            model = draw = task.anchored()
         elif name == "plain, with prior":
             model = draw = modes
+        elif name in controls:
+            model, (draw, kept) = modes, controls[name](task, modes)
         elif name in TRAINED:
             model = draw = task.trained(**TRAINED[name])
         else:
             model = draw = task.conditioned(modes, **CONDITIONED[name])
         seconds = clock() - began
-        if name == "plain, with prior" or name in CONDITIONED:
-            seconds += training * len(model) / len(modes)
-        kept = sum(t.nbytes for t in (*model.parameters(), *model.buffers()))
-        row = {"method": name, "seconds": seconds, "MB": kept * (2 if name == "IVON" else 1) / 1e6}
+        from_modes = model is modes or name in CONDITIONED
+        row = {"method": name, "seconds": seconds + training * from_modes}
+        row["seconds after training"] = seconds * from_modes
+        row["MB"] = sum(t.nbytes for t in (*model.parameters(), *model.buffers(), *kept)) / 1e6
         if "r_hat" in model.diagnostics:
             row["R-hat"] = model.diagnostics["r_hat"].median()
         yield torch.no_grad()(draw), row
 
 
 # %% tags=["hide-cell"]
-SHORT, LONG = run.size(quick=(3, 4), full=(6000, 24_000))
-METHODS = {
-    SHORT: [*TRAINED, *CONDITIONED, "IVON"],
-    LONG: ["plain, with prior", "mean-field 10%", "mean-field 10%, with prior", "Laplace 10%"],
-}
-
-
-def hmc_options(steps):
-    options = {"chains": 1, "step_size": 1e-3, "adapt_mass": False}
-    full = {"draws": 60, "warmup": 40, "steps": steps}
-    return options | run.size(quick={"draws": 4, "warmup": 1, "steps": 1}, full=full)
-
-
-def against_hmc(function, steps, seed):
-    reference = metrics.ReferencePosterior(*references[function, seed])
-    task = Task(
+def on_curves(x, y, steps, seed):
+    lengths = {"draws": 60, "warmup": 40, "steps": 300}
+    lengths = run.size(quick={"draws": 4, "warmup": 1, "steps": 1}, full=lengths)
+    return Task(
         network,
-        reference.x,
-        reference.y,
+        x,
+        y,
         pb.GaussianLikelihood(0.5),
         prior_std=1.0,
         members=run.size(quick=2, full=10),
         steps=steps,
         batch_size=None,
         seed=seed,
-        for_hmc=hmc_options(steps=300),
-        for_ivon={"lr": 0.3, "hess_init": 1.0},
+        for_hmc={"chains": 1, "step_size": 1e-3, "adapt_mass": False} | lengths,
+        for_ivon={},
     )
-    rows = []
-    for draw, row in fitted(task, METHODS[steps]):
-        f = draw(inputs, run.size(quick=3, full=1000 if "one member" in row["method"] else 100))
+
+
+def error_on_other_noise(function, seed):
+    """The mean squared error of plain networks, each fitted to noise that no test problem has."""
+    task = on_curves(None, None, SHORT, seed)
+    others = [with_a_gap(function, 1000 + seed + member) for member in range(task.members)]
+    x, y = map(torch.stack, zip(*others, strict=True))
+    model = task.fit(task.model(**TRAINED["plain, with prior"]), x, y, per_member=True)
+    truth = pb.datasets.toy_function(function, reading="notebook")(15 * x)
+    return {"squared error": (model(x, per_member=True).detach().cpu() - truth).square().mean()}
+
+
+SHORT, LONG = run.size(quick=(3, 4), full=(6000, 24_000))
+errors = pb.runs.sweep(error_on_other_noise, {"function": FUNCTIONS}, seeds=[seed], name="errors")
+CONSTANT = round(float(errors["squared error"].mean()) ** 0.5, 2)
+report.glue("constant-std", CONSTANT, ".2f")
+
+
+# %% tags=["hide-cell"]
+def widened(f, std, samples):
+    """Draws [samples, members, N, 1] around each member's output f."""
+    return f + std * torch.randn(samples, *f.shape[-3:]).to(f)
+
+
+def constant_band(task, modes):
+    return lambda x, samples: widened(modes(x), CONSTANT, samples), []
+
+
+def jacobians(task, modes, x):
+    """Each member's, in all of its weights, times the prior's std."""
+    for module in as_modules(modes, task.build):
+
+        def output(weights, row, module=module):
+            return torch.func.functional_call(module, weights, row[None]).sum()
+
+        parts = torch.vmap(torch.func.grad(output), (None, 0))(module.state_dict(), x)
+        yield task.prior_std * torch.cat([p.flatten(1) for p in parts.values()], 1).double()
+
+
+def in_kernel_form(task, modes):
+    """It keeps an N x N matrix a member, and computes the Jacobians again for each prediction."""
+    of_noise = task.likelihood.std**2 * torch.eye(len(task.x))
+    inverses = [(J @ J.T + of_noise).inverse() for J in jacobians(task, modes, task.x)]
+
+    def std(x):
+        both, variances = jacobians(task, modes, torch.cat([task.x, x])), []
+        for J_both, inverse in zip(both, inverses, strict=True):
+            J, J_new = J_both.split([len(task.x), len(x)])
+            variances.append(J_new.square().sum(1) - variance(J_new @ J.T, inverse))
+        return torch.stack(variances).sqrt()[..., None]
+
+    return std, [task.x, *inverses]
+
+
+def kernel_laplace(task, modes):
+    """The draws are independent from input to input, which none of our scores can see."""
+    std, kept = in_kernel_form(task, modes)
+    return lambda x, samples: widened(f := modes(x), std(x).to(f), samples), kept
+
+
+# The kernel form gives the same std as the package's P x P matrix.
+task = replace(on_curves(problem.x, problem.y, run.size(quick=3, full=300), seed), members=1)
+modes = task.trained(**TRAINED["plain, with prior"])
+by_weights = task.conditioned(modes, fraction=1).predict(inputs).epistemic_std.cpu()
+by_kernel = in_kernel_form(task, modes)[0](inputs)[0]
+assert_close(by_kernel.to(by_weights), by_weights, rtol=1e-3, atol=0)
+
+# %% tags=["hide-cell"]
+KERNEL = "Laplace 100%, kernel form"
+CONTROLS = {"constant band": constant_band, KERNEL: kernel_laplace}
+METHODS = {
+    SHORT: [
+        *("plain", "plain, with prior", "constant band", "anchored"),
+        *("mean-field 10%", "mean-field 10%, with prior", "mean-field 100%"),
+        *("Laplace 10%", "Laplace 10%, not rescaled", "Laplace, biases", "Laplace, last layer"),
+        *("Laplace 100%", KERNEL, "sampled 10%", "sampled 100%"),
+    ],
+    LONG: [
+        *("plain, with prior", "constant band"),
+        *("mean-field 10%", "mean-field 10%, with prior", "Laplace 10%"),
+    ],
+}
+STDS = run.size(quick=[0.1, 0.3], full=[n / 20 for n in range(21)])
+TIMES = ["seconds", "seconds after training"]
+
+
+def against_hmc(function, steps, seed):
+    reference = metrics.ReferencePosterior(*references[function, seed])
+    task = on_curves(reference.x, reference.y, steps, seed)
+    rows, samples = [], run.size(quick=3, full=100)
+    for draw, row in fitted(task, METHODS[steps], CONTROLS):
+        began = clock()
+        f = draw(inputs, samples)
+        row["seconds after training"] += clock() - began
         for region, scores in reference.score(f).items():
             row |= {f"{name}, {region}": value for name, value in scores.items()}
+        if row["method"] == "plain, with prior":  # constant bands of other widths
+            scores = [reference.score(widened(f[:1], std, samples)) for std in STDS]
+            row["by std"] = np.array([[s["distance"] for s in each.values()] for each in scores])
         f = f.flatten(0, 1)[..., 0]
         band = torch.cat([f.mean(0, keepdim=True), f.quantile(f.new_tensor([0.05, 0.95]), 0)])
         rows.append(row | {"band": band if seed == seeds[0] else None})
@@ -723,7 +822,7 @@ def against_hmc(function, steps, seed):
 
 
 grid = {"function": FUNCTIONS, "steps": list(METHODS)}
-toy = pb.runs.sweep(against_hmc, grid, seeds=seeds, name="against-hmc", timings=["seconds"])
+toy = pb.runs.sweep(against_hmc, grid, seeds=seeds, name="against-hmc", timings=TIMES)
 
 # %% [markdown]
 # At each input, a method gives a distribution of the function's value, and so does HMC. We compare the two by the
@@ -744,20 +843,18 @@ for region in REGIONS:
         itself[f"{name}, {region}"] = [score[name] for score in scores]
 itself = itself.groupby("seed").mean()
 results = {"HMC": itself} | {method: by_seed.loc[SHORT, method] for method in METHODS[SHORT]}
-MAIN = [
-    *("HMC", "plain", "plain, with prior", "anchored", "mean-field 10%"),
-    *("mean-field 10%, with prior", "mean-field 100%", "IVON", "Laplace 10%", "Laplace 100%"),
-    *("sampled 10%", "sampled 100%"),
-]
 DISTANCE = "Distance from the exact posterior, in the units of y (lower is better)"
 WHERE = {"among": "among the data", "gap": "in the gap", "outside": "outside the data"}
 
 
 def distances(methods):
-    rows = {
-        m: [report.mean_and_error(results[m][f"distance, {r}"]) for r in REGIONS] for m in methods
-    }
-    return pd.DataFrame(rows, REGIONS).rename(WHERE).T
+    def row(method):
+        return [
+            report.mean_and_error(results[method][f"distance, {region}"], spec)
+            for region, spec in zip(REGIONS, (".3f", ".2f", ".2f"), strict=True)
+        ]
+
+    return pd.DataFrame({method: row(method) for method in methods}, REGIONS).rename(WHERE).T
 
 
 def coverage_and_cost(methods):
@@ -767,23 +864,30 @@ def coverage_and_cost(methods):
 
 
 def costs(means):
-    return {"seconds": means["seconds"].map("{:.0f}".format), "MB": means["MB"].round(1)}
+    return {"seconds": means["seconds"].map("{:.1f}".format), "MB": means["MB"]}
 
 
-report.table(distances(MAIN), title=DISTANCE)
+report.table(distances(results), title=DISTANCE)
 
 # %% [markdown]
-# A user without HMC would ask two other questions. Does the band mean what it says? Its *coverage* is the share of
-# inputs at which the 90% band holds the true function. And what does it cost? Time is that of one thread of a busy
-# CPU, training included, and memory is what the fitted ensemble keeps.
+# A band's *coverage* is the share of inputs at which it holds the true function. Time is that of one thread of a busy
+# CPU, training included, and HMC's is from a separate run. Memory is what the fitted ensemble keeps; the kernel form
+# also needs its Jacobians while it predicts.
 
 # %% tags=["hide-input", "nbval-ignore-output"]
 COVERAGE = "Coverage of the 90% band in two regions (90% is right), time and memory"
-report.table(coverage_and_cost(MAIN), ".1f", title=COVERAGE)
+report.table(coverage_and_cost(results), ".2f", title=COVERAGE)
+after_training = toy.query("steps == @SHORT").groupby("method")["seconds after training"].median()
+for key, method in {"tenth": "Laplace 10%", "all": "Laplace 100%", "kernel": KERNEL}.items():
+    report.glue(f"seconds-{key}", after_training[method], ".2f")
+    report.glue(f"mb-{key}", results[method]["MB"].mean(), ".3g" if key == "all" else ".2f")
+if run.profile == "full":
+    assert after_training[KERNEL] < after_training["Laplace 100%"] / 10
+    assert results[KERNEL]["MB"].mean() < results["Laplace 10%"]["MB"].mean()
 
 # %% tags=["hide-input"]
-COLOR_OF = {"plain, with prior": "NN ensemble", "mean-field 10%": "10%", "Laplace 10%": "Laplace"}
-COLOR_OF |= {"Laplace, last layer": "last layer", "sampled 10%": "sampled"}
+COLOR_OF = {"constant band": "NN ensemble", "anchored": "NN", "mean-field 10%": "10%"}
+COLOR_OF |= {"Laplace 10%": "Laplace", "sampled 10%": "sampled"}
 first = metrics.ReferencePosterior(*references["f3", seed])
 bands = toy.query("function == 'f3' and seed == @seed and steps == @SHORT").set_index("method")[
     "band"
@@ -802,76 +906,98 @@ fig.supxlabel("$x$", fontsize="medium")
 fig.supylabel("fit minus the true function", fontsize="medium")
 report.glue_figure("bands", fig)
 
+plain = toy.query("steps == @SHORT and method == 'plain, with prior'")
+by_std = np.stack([np.stack(rows).mean(0) for _, rows in plain.groupby("seed")["by std"]])
 fig, axes = report.figure(1, 3, height=3)
-FAMILIES = {"mean-field": ("10%", "s"), "Laplace": ("Laplace", "o"), "sampled": ("sampled", "^")}
-TITLES = ["Among the data", "In the gap", "Outside the data"]
-for ax, region, title in zip(axes, REGIONS, TITLES, strict=True):
-    distance = by_seed.loc[SHORT, f"distance, {region}"]
-    for family, (color, marker) in FAMILIES.items():
-        shares = [n for n in (1, 3, 10, 30, 100) if f"{family} {n}%" in METHODS[SHORT]]
-        ends = np.array([report.confidence_interval(distance[f"{family} {n}%"]) for n in shares]).T
-        ends = np.where(np.isfinite(ends), ends, ends[0])
-        report.band(ax, shares, *ends, color, label=family, marker=marker, markersize=4)
-    plain = distance["plain, with prior"].mean()
-    ax.axhline(plain, color=report.COLORS["NN ensemble"], linestyle="--", label="plain, with prior")
-    ax.set(xscale="log", title=title, ylim=(0, None))
-    ax.set_xticks([1, 10, 100], ["1%", "10%", "100%"])
+for ax, region, curve in zip(axes, REGIONS, by_std.mean(0).T, strict=True):
+    ax.plot(STDS, curve, color=report.COLORS["NN ensemble"], label="constant band")
+    for method, color, style in (
+        ("Laplace 10%", "Laplace", "--"),
+        ("sampled 100%", "sampled", ":"),
+    ):
+        level = results[method][f"distance, {region}"].mean()
+        ax.axhline(level, color=report.COLORS[color], linestyle=style, label=method)
+    ax.axvline(CONSTANT, color="0.7", linewidth=0.8)
+    ax.set(title=WHERE[region].capitalize(), ylim=(0, 1.1 * ax.get_ylim()[1]))
 axes[0].set_ylabel("distance from HMC")
-fig.supxlabel("share of the weights that is Bayesian", fontsize="medium")
-fig.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=4)
-report.glue_figure("by-share", fig)
+fig.supxlabel("std of the constant band", fontsize="medium")
+fig.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=3)
+report.glue_figure("by-std", fig)
+
 
 # %% [markdown]
 # ```{glue:figure} bands
 # :name: fig-bands
-# :alt: Six bands around a zero line. HMC's is thin at the data and wide in the gap. The Laplace and sampled tenths look much the same. The plain ensemble's and the last layer's bands are much thinner in the gap.
+# :alt: Six bands around a zero line. HMC's is thin at the data and wide in the gap. The Laplace and sampled tenths look much the same. The constant band is about as wide at the data, but hardly widens in the gap.
 #
 # 90% bands on $f_3$ for the first seed, with the true function subtracted. The gap is shaded. It hides a whole wave,
 # which not even the exact posterior can guess: the aim is to match HMC's panel, and not the zero line.
 # ```
 #
-# ```{glue:figure} by-share
-# :name: fig-by-share
-# :alt: Three panels of distance against the Bayesian share. Among the data Laplace is low and flat, sampling falls steadily, and mean-field rises steeply beyond 10%. In the gap and outside, only sampling falls steadily.
+# ```{glue:figure} by-std
+# :name: fig-by-std
+# :alt: Three panels of distance against the constant band's std. Among the data the curve dips to the level of the Laplace tenth. In the gap it falls slowly and crosses that level. Outside it is flat, just below it. Sampling is far lower in all three.
 #
-# Distance from HMC as the Bayesian share grows, with 95% intervals over seeds. Each panel has its own scale.
+# The constant band at a range of widths. The upright line marks the width in the tables. Each panel has its own scale.
 # ```
 #
-# The last table of this comparison varies the Laplace tenth, one thing at a time. It takes one network in place of
-# ten, or leaves the prior as it is, or *tunes* the prior's std to make the evidence $p(\D)$ of the linearised network
-# largest. Or it chooses the subset in another way: at random by importance, or as the weights of largest magnitude,
-# or as the last layer.
+# Does the Laplace tenth beat its controls? By the rule of the {ref}`ledger <ledger>`, the answer is yes only if the
+# whole 95% interval over seeds says so.
+
 
 # %% tags=["hide-input"]
-VARIANTS = ["Laplace 10%", *(method for method in CONDITIONED if "," in method)]
-report.table(distances(VARIANTS), title=f"Variants of the Laplace posterior. {DISTANCE}")
+def tenth_over(rival):
+    ratios = results["Laplace 10%"] / results[rival]
+    return {WHERE[region]: ratios[f"distance, {region}"] for region in REGIONS}
 
-# %% [markdown]
-# The folded cell has the remaining numbers: the other shares, and the variants' coverage and cost.
 
-# %% tags=["hide-cell", "nbval-ignore-output"]
-REST = [method for method in results if method not in MAIN]
-report.table(distances([method for method in REST if method not in VARIANTS]), title=DISTANCE)
-report.table(coverage_and_cost(REST), ".1f", title=COVERAGE)
+best_std = by_std[..., 0].mean(0).argmin()  # chosen by these very scores, which flatters it
+hindsight = results["Laplace 10%"]["distance, among"] / by_std[:, best_std, 0]
+AGAINST = {
+    "a plain ensemble with a band of constant width": tenth_over("constant band")
+    | {"among the data, with the width that is best in hindsight": hindsight},
+    "one over the biases alone": tenth_over("Laplace, biases"),
+}
+for rival, ratios in AGAINST.items():
+    report.claim(
+        run,
+        "small-posterior-methods",
+        "A Laplace posterior over a random tenth of the weights is nearer to the exact posterior "
+        f"than {rival}.",
+        source="book",
+        measure="ratio of distances",
+        values=ratios,
+        below=1,
+        log=True,
+    )
 
 # %% tags=["hide-cell"]
 mean_of = by_seed.groupby(["steps", "method"]).mean()
 near, in_gap, far = (mean_of.loc[SHORT, f"distance, {region}"] for region in REGIONS)
-NAMED = {"tenth": "Laplace 10%", "all": "Laplace 100%", "one": "Laplace 10%, one member"}
-NAMED |= {"paper": "mean-field 10%", "plain": "plain, with prior", "last": "Laplace, last layer"}
-NAMED |= {"sampled": "sampled 10%", "sampled-all": "sampled 100%"}
+NAMED = {"tenth": "Laplace 10%", "all": KERNEL, "biases": "Laplace, biases"}
+NAMED |= {"paper": "mean-field 10%", "constant": "constant band", "last": "Laplace, last layer"}
+NAMED |= {"anchored": "anchored", "sampled": "sampled 10%", "sampled-all": "sampled 100%"}
 for key, method in NAMED.items():
-    report.glue(f"near-{key}", near[method], ".2f")
+    report.glue(f"near-{key}", near[method], ".3f")
     report.glue(f"far-{key}", far[method], ".1f")
 for key, method in {"rescaled": "Laplace 10%", "unscaled": "Laplace 10%, not rescaled"}.items():
     report.glue(f"gap-band-{key}", mean_of.loc[(SHORT, method), "coverage, gap"], ".0%")
 report.glue("sampled-r-hat", toy["R-hat"].median(), ".2f")
+report.glue("best-std", STDS[best_std], ".2f")
+report.glue("near-best-std", by_std[:, best_std, 0].mean(), ".3f")
 if run.profile == "full":
-    alike = near[[f"Laplace {n}%" for n in (3, 10, 30, 100)]]
+    alike = near[["Laplace 10%", "Laplace 100%", KERNEL, "Laplace, biases"]]
     assert alike.max() < 1.1 * alike.min() and near["Laplace, last layer"] > 1.1 * alike.max()
-    assert near["Laplace 10%, one member"] < near[["mean-field 10%", "plain, with prior"]].min()
-    assert near["sampled 100%"] < near["sampled 10%"] < alike.min() < near["mean-field 10%"]
-    assert near[["mean-field 100%", "IVON"]].min() > 3 * near["mean-field 10%"]
+    assert near["sampled 100%"] < near["sampled 10%"] < alike.min()
+    assert near["Laplace 10%"] < near["constant band"] < 1.15 * near["Laplace 10%"]
+    assert near["constant band"] < near["mean-field 10%"] and abs(hindsight.mean() - 1) < 0.05
+    problems = [metrics.ReferencePosterior(*fields) for fields in references.values()]
+    stds = torch.stack([p.quantiles.std(0)[p.regions["among"]] for p in problems])
+    assert (stds.std(1) / stds.mean(1)).mean() < 0.25  # the exact band is nearly flat
+    assert in_gap["Laplace 10%"] < by_std[:, best_std, 1].mean()
+    assert all(abs(ratio.mean() - 1) < 0.1 for ratio in tenth_over("Laplace, biases").values())
+    assert near["anchored"] > 1.5 * alike.max() and far["anchored"] < 0.6 * far["Laplace 10%"]
+    assert near["mean-field 100%"] > 3 * near["mean-field 10%"]
     assert far["Laplace 10%"] > 2 * far["mean-field 10%"]
     assert in_gap["Laplace 10%"] > in_gap["mean-field 10%, with prior"]
     gap_coverage = mean_of.loc[SHORT, "coverage, gap"]
@@ -880,37 +1006,43 @@ if run.profile == "full":
     assert in_gap.idxmin() == far.idxmin() == "sampled 100%"
 
 # %% [markdown] tags=["finding"]
-# **Among the data, a tenth is as good as all the weights.** The Laplace tenth is at a distance of
-# {glue:text}`near-tenth` from HMC, and the Laplace posterior over every weight at {glue:text}`near-all`. The paper's
-# method is at {glue:text}`near-paper`, and plain networks with the prior at {glue:text}`near-plain`. Even a single
-# network with a Laplace tenth beats both of those ensembles, at {glue:text}`near-one`. How the tenth is chosen hardly
-# matters, though the 41 weights of the last layer do worse, at {glue:text}`near-last`. Rescaling the prior matters
-# little here too. It shows in the gap, where it raises the coverage from {glue:text}`gap-band-unscaled` to
-# {glue:text}`gap-band-rescaled`. Mean-field over all the weights is far too wide, whether Bayes by Backprop or IVON
-# trains it, as {eq}`band-variance` predicts.
+# **Among the data, a constant band does almost as well as Laplace.** The Laplace tenth is at a distance of
+# {glue:text}`near-tenth` from HMC, and the paper's method at {glue:text}`near-paper`. But the constant band is at
+# {glue:text}`near-constant`. With a std of {glue:text}`best-std`, picked from {numref}`fig-by-std` in hindsight, it
+# ties, at {glue:text}`near-best-std`. Our points are evenly spaced and equally noisy, so the exact band is nearly flat
+# among them, and this test can hardly tell a posterior from a constant. What Laplace adds is to find the width without
+# knowing the true function, and to widen in the gap. Rescaling helps there: it raises the coverage from
+# {glue:text}`gap-band-unscaled` to {glue:text}`gap-band-rescaled`.
 #
-# **The remaining error comes from the Gaussian at the mode, not from the subset.** Taking more weights does not
-# remove it: the Laplace curve on the left of {numref}`fig-by-share` is flat. But sampling the same tenth in the real
-# network removes much of it, and brings the distance down to {glue:text}`near-sampled`.
+# **Here a random subset buys nothing.** The biases do as well in every region ({glue:text}`near-biases` among the
+# data), though the last layer does worse ({glue:text}`near-last`). And with 32 rows we need no subset. The kernel form
+# handles all the weights in {glue:text}`mb-kernel` MB, where the tenth keeps {glue:text}`mb-tenth` MB and the full
+# matrix {glue:text}`mb-all` MB. After training, the three take {glue:text}`seconds-kernel`, {glue:text}`seconds-tenth`
+# and {glue:text}`seconds-all` seconds to predict. A subset can pay only if rows and weights are both many, and there we
+# have no exact answer to test it by.
+#
+# **The remaining error comes from the Gaussian at the mode.** Taking all the weights does not remove it
+# ({glue:text}`near-all`), but sampling the same tenth in the real network removes much of it
+# ({glue:text}`near-sampled`). Mean-field over all the weights is far too wide, as {eq}`band-variance` predicts.
 #
 # **Away from the data, do not trust the Laplace posterior.** Its band widens, but it is centred on the plain
 # networks' prediction, which is itself far from HMC's there. A mode need not look like a typical draw: the mode of a
 # standard Gaussian in 1,761 dimensions is zero, while its draws have a length of about 42. In the gap, the Laplace
 # tenth is further from HMC than mean-field with a prior on the point weights. Outside the data it is {glue:text}`far-tenth`
-# away, against {glue:text}`far-paper` for the paper's method. Sampling a tenth helps ({glue:text}`far-sampled`), but
-# only sampling everything comes near ({glue:text}`far-sampled-all`).
+# away, against {glue:text}`far-paper` for the paper's method. The anchored ensemble does better than Laplace there
+# ({glue:text}`far-anchored`), and worse among the data ({glue:text}`near-anchored`). Only
+# sampling everything comes near ({glue:text}`far-sampled-all`).
 #
 # **On a network this small, just sample.** Short chains over all the weights are best in every region, and take only
-# a few times as long as training. They are short indeed: over all the sampled methods, a member's $\hat R$ is typically {glue:text}`sampled-r-hat`,
+# a few times as long as training. But a sampled member's $\hat R$ is typically {glue:text}`sampled-r-hat`,
 # so the package warns about them. We can trust them here only because we have the exact answer.
 
 # %% [markdown]
 # (longer-training)=
 # ### Does it survive longer training?
 #
-# In chapter 4 the paper's method looked right after 6,000 steps, and its band had collapsed after 24,000. The Laplace
-# posterior has no such reason to fail, since it is computed after training, and the network has no noise to learn to
-# avoid. To check, we train four times as long here too.
+# In chapter 4 the paper's band looked right after 6,000 steps, and had collapsed after 24,000. A Laplace
+# posterior is computed after training, so the network has no noise to learn to avoid.
 
 # %% tags=["hide-input"]
 among = by_seed[["distance, among", "std, among", "coverage, among"]]
@@ -930,10 +1062,7 @@ def over_the_best_of(rivals, steps):
 
 
 # %% [markdown]
-# We set a bar after a pilot run, and before this one. Among the data, the Laplace tenth should be at most 0.6 times as far from HMC as the
-# better of the paper's method and a plain ensemble, and its band should cover 85% to 97%, at both lengths. The third
-# claim adds a harder rival, the repair that chapter 4 proposed for the paper's method. Each is judged by the rule of
-# the {ref}`ledger <ledger>`: the answer is yes only if the whole 95% interval over seeds clears the bar.
+# The third claim below tests a harder rival: the repair that chapter 4 proposed for the paper's method.
 
 # %% tags=["hide-input"]
 RIVALS = ["mean-field 10%", "plain", "plain, with prior"]
@@ -980,8 +1109,9 @@ for key, steps in {"short": SHORT, "long": LONG}.items():
     report.glue(f"covers-{key}", among.loc[(steps, "Laplace 10%"), "coverage"].mean(), ".0%")
 late = mean_of.loc[LONG, "distance, among"]
 report.glue("covers-exact", itself["coverage, among"].mean(), ".0%")
-report.glue("late-tenth", late["Laplace 10%"], ".2f")
-report.glue("late-cured", late["mean-field 10%, with prior"], ".2f")
+report.glue("late-tenth", late["Laplace 10%"], ".3f")
+report.glue("late-constant", late["constant band"], ".3f")
+report.glue("late-cured", late["mean-field 10%, with prior"], ".3f")
 if run.profile == "full":
     covers = among["coverage"].xs("Laplace 10%", level="method").groupby("steps").mean()
     assert (
@@ -989,15 +1119,15 @@ if run.profile == "full":
     )
     assert 0.5 < over_the_best_of(["mean-field 10%", "plain, with prior"], SHORT).mean() < 0.7
     assert over_the_best_of(["mean-field 10%", "plain, with prior"], LONG).mean() < 0.6
+    assert late["constant band"] < 1.15 * late["Laplace 10%"]
     assert late["mean-field 10%"] > 2 * late["Laplace 10%"]
     assert late["mean-field 10%, with prior"] < 1.25 * late["Laplace 10%"]
 
 # %% [markdown] tags=["finding"]
-# **The Laplace tenth hardly notices the length of training.** Its distance is {glue:text}`ratio-short` times the
-# better rival's after 6,000 steps, and {glue:text}`ratio-long` times after 24,000. So it clears the bar at 24,000
-# steps, and lies right on it at 6,000, where five seeds cannot say on which side. Its band covers
-# {glue:text}`covers-short` and {glue:text}`covers-long`, and HMC's own covers {glue:text}`covers-exact`. That is
-# inside the range, but coverage varies so much with the noise in the data that its interval is not.
+# **The Laplace tenth hardly notices the length of training.** Its distance is {glue:text}`ratio-short` times that
+# of the first claim's rivals after 6,000 steps, and {glue:text}`ratio-long` times after 24,000. Its band covers
+# {glue:text}`covers-short` and {glue:text}`covers-long`, and HMC's own covers {glue:text}`covers-exact`.
+# The constant band is as steady, at a distance of {glue:text}`late-constant` after 24,000 steps.
 #
 # **A well-tuned mean-field posterior can do as well.** With a prior on the point weights, its band is too wide at
 # 6,000 steps, and has shrunk to about the right width by 24,000. It is then {glue:text}`late-cured` from HMC, against
@@ -1017,10 +1147,12 @@ if run.profile == "full":
 #
 # The ensembles have five members, with two layers of 32 ReLU units and a prior std of 0.3, and train for 2,000 steps
 # on standardised data. These are ordinary networks, without the refinements of {ref}`chapter 5's regressor <recipe>`.
+# One rival is new. IVON {cite:p}`shen2024`, from the package `ivon-opt`, is an Adam-like optimiser that learns a mean-field
+# Gaussian over all weights. We chose its learning rate and starting curvature on data that we do not test on.
 #
 # A method could lose merely by having the wrong noise level, which would tell us nothing about its posterior. So an
 # eighth of the training rows is held out to set the noise. Each method predicts a Gaussian with the mean of its
-# function draws, and with their variance plus whatever noise suits those held-out rows best. We report each method's
+# function draws, and with their variance plus whatever noise suits those held-out rows best. So here the plain ensemble has its constant band already. We report each method's
 # *gain*: its log-likelihood minus that of the plain ensemble on the same split. One split can dominate a mean, so the
 # median is there too.
 
@@ -1029,8 +1161,7 @@ TABLES = run.size(quick=["yacht"], full=["concrete", "energy", "wine", "yacht"])
 tables = {name: [torch.tensor(part) for part in pb.datasets.load(name)] for name in TABLES}
 ON_TABLES = [
     *("plain, with prior", "anchored", "mean-field 10%, with prior", "IVON"),
-    *("Laplace 1%", "Laplace 10%", "Laplace 100%", "Laplace 10%, by importance"),
-    *("Laplace 10%, largest weights", "Laplace, last layer", "sampled 10%"),
+    *("Laplace 10%", "Laplace 100%", "Laplace, last layer"),
 ]
 
 
@@ -1065,7 +1196,7 @@ def on_a_table(table, kind, seed):
         steps=run.size(quick=2, full=2000),
         batch_size=128,
         seed=seed,
-        for_hmc=hmc_options(steps=40),
+        for_hmc={},
         for_ivon={"lr": 0.03, "hess_init": 1.0},
     )
     first = task.trained(**TRAINED["plain, with prior"]).predict(X[held]).mean.cpu()
@@ -1085,7 +1216,7 @@ def on_a_table(table, kind, seed):
 
 
 grid = {"table": TABLES, "kind": ["standard", "gap"]}
-real = pb.runs.sweep(on_a_table, grid, seeds=seeds[:3], name="tables", timings=["seconds"])
+real = pb.runs.sweep(on_a_table, grid, seeds=seeds[:3], name="tables", timings=TIMES)
 
 # %% tags=["hide-input"]
 by_split = real.set_index(["kind", "method", "table", "seed"]).sort_index()
@@ -1107,7 +1238,7 @@ covered = by_split["coverage"].groupby(["kind", "method"]).mean().map("{:.0%}".f
 columns = {f"{kind} splits": covered[kind] for kind in grid["kind"]}
 columns |= costs(real.groupby("method").mean(numeric_only=True))
 title = "Coverage of the test targets by 90% intervals, time and memory"
-report.table(pd.DataFrame(columns).loc[ON_TABLES].rename_axis(None), ".1f", title=title)
+report.table(pd.DataFrame(columns).loc[ON_TABLES].rename_axis(None), ".2f", title=title)
 
 # %% tags=["hide-input"]
 _ = report.claim(
@@ -1187,8 +1318,8 @@ else:
     digits, labels, test_digits, test_labels = digits[8:], labels[8:], digits[:8], labels[:8]
     clothes = 255 - test_digits
 ON_IMAGES = [
-    *("plain, with prior", "mean-field 10%, with prior", "IVON", "Laplace 1%", "Laplace 10%"),
-    *("Laplace 10%, not rescaled", "Laplace 10%, largest weights", "Laplace, last layer"),
+    *("plain, with prior", "mean-field 10%, with prior", "IVON"),
+    *("Laplace 1%", "Laplace 10%", "Laplace, last layer"),
 ]
 
 
@@ -1232,7 +1363,7 @@ def on_images(seed):
     return rows
 
 
-images = pb.runs.sweep(on_images, {}, seeds=seeds[:3], name="images", timings=["seconds"])
+images = pb.runs.sweep(on_images, {}, seeds=seeds[:3], name="images", timings=TIMES)
 
 # %% tags=["hide-input", "nbval-ignore-output"]
 scored = ["accuracy", "log-likelihood", "AUROC, entropy", "AUROC, disagreement"]
@@ -1242,7 +1373,7 @@ shown = shown.rename_axis(None)
 report.table(shown[scored[2:]], title="Telling clothes from digits (higher is better)")
 title = "On the digits: accuracy and log-likelihood in nats (higher is better), time and memory"
 report.table(
-    shown[scored[:2]].assign(**costs(by_method[["seconds", "MB"]].mean())), ".1f", title=title
+    shown[scored[:2]].assign(**costs(by_method[["seconds", "MB"]].mean())), ".2f", title=title
 )
 
 # %% tags=["hide-cell"]
@@ -1285,8 +1416,8 @@ if run.profile == "full":
 # idea against HMC without running HMC. Load a problem, and fit your method to its `x` and `y`, with its `network`, a
 # prior std of 1 and a noise std of 0.5. Then hand over draws of the function at its `inputs`.
 #
-# We have already fitted a method of our own to one of them: the Laplace tenth that we built from scratch. Here is its
-# score. It is one briefly trained network on one problem. For a number that compares with our tables, take ten
+# Here is the score of the Laplace tenth that we built from scratch.
+# It is one briefly trained network on one problem. For a number that compares with our tables, take ten
 # members, and average over the three functions and the seeds 0 to 4.
 
 # %% tags=["nbval-ignore-output"]
@@ -1306,7 +1437,7 @@ report.table(pd.DataFrame(reference.score(draws)).rename(columns=WHERE), title=t
 # | You want | Use | It costs, beyond training |
 # |---|---|---|
 # | Intervals for new rows like the old ones | A plain ensemble, with the noise set on held-out rows | Nothing |
-# | A band for the function itself, near the data | `inference="laplace"` on a random subset. A few members are better than one. | One pass over the data, and $K^2$ numbers a member |
+# | A band for the function itself, near the data | `inference="laplace"` on a random subset. | One pass over the data, and $K^2$ numbers a member |
 # | Doubt about unfamiliar inputs, for a network that is trained already | The same, by `condition`. For a classifier start with 1%, and check its log-likelihood. | One pass for each output, and $K^2$ numbers |
 # | Honest intervals in a table's gaps | Laplace with as many weights as fit in memory. Check it on a gap split, since it may still fall short. | The same, with a large $K$ |
 # | The posterior itself, also far from the data | `inference="mcmc"` with `fraction=1`, long paths, and several members | Thousands of passes, and $P$ numbers a draw |
