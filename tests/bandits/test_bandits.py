@@ -134,6 +134,7 @@ def explorer_after(problem, method, **options):
 
 def test_the_laplace_agent_draws_from_the_posterior_of_condition(float64):
     explorer, x, y = explorer_after(sides(20), "laplace", fraction=0.5)
+    explorer.model.likelihood.requires_grad_(False)  # or condition would infer the noise anew
     explorer.model.condition(x, y)
     for ours, root in zip(explorer.roots, explorer.model.weight_posterior.roots(), strict=True):
         np.testing.assert_allclose(np.linalg.eigvalsh(ours @ ours.T), root.svd().S.flip(0) ** 2)
@@ -145,6 +146,7 @@ def test_the_laplace_agent_draws_from_the_posterior_of_condition(float64):
 
 def test_the_laplace_agent_plays_the_average_of_its_members_draws(float64):
     explorer, x, y = explorer_after(sides(20), "laplace", fraction=0.5, steps=100, lr=0.01)
+    explorer.model.likelihood.requires_grad_(False)  # or condition would infer the noise anew
     explorer.model.condition(x, y)
     drawn, rng = explorer.model(x, 10_000), np.random.default_rng(0)
     by_the_average = drawn.mean(1).argmax(-1).double().mean(0)
