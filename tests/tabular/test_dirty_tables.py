@@ -8,6 +8,7 @@ from scipy import stats
 
 import pbnn_core as pb
 from pbnn_core import metrics
+from pbnn_core.models.training import held_out
 from pbnn_core.tabular import _rows
 from pbnn_core.tabular._scale import is_wild
 
@@ -146,7 +147,8 @@ def test_a_weight_is_a_repeated_row_in_any_order(rows):
     def seen(order, weights):
         kept = _rows.distinct(pd.DataFrame({"x": x[order]}), y[order], weights, None)
         index = order[kept.index]
-        return [x[index], y[index], kept.weights, _rows.folds(kept, y[index], 0)]
+        inputs, targets = (torch.tensor(each[index]).double() for each in (x[:, None], y))
+        return [x[index], y[index], kept.weights, held_out.folds(inputs, targets, None, 4)[0]]
 
     repeated = np.arange(len(x)).repeat(weights)[::-1]
     np.testing.assert_allclose(

@@ -3,41 +3,8 @@ import pytest
 import torch
 
 import pbnn_core as pb
-from pbnn_core.tabular import _classifier, _laplace
 
 SMALL = {"steps": 200, "members": 4, "hidden": (16,), "random_state": 0}
-
-
-def test_the_posterior_and_its_variances_are_those_of_the_general_method():
-    torch.manual_seed(0)
-    x, weights = torch.randn(600, 3).double(), torch.rand(2, 600).double()
-    model = pb.PartialBayes(
-        lambda: pb.mlp(3, 5, 4, 2),
-        fraction=[0.3, 0.6],
-        inference="laplace",
-        likelihood=pb.GaussianLikelihood(0.5),
-        prior=pb.GaussianPrior(2.0),
-        seed=0,
-    ).double()
-    model.condition(x, x[:, :2], weights=weights)
-    expected = [root @ root.T for root in model.weight_posterior.roots()]
-    stds = torch.stack([model[m].predict(3 * x[:9]).epistemic_std for m in range(2)])
-
-    directions = torch.eye(2).double()
-    prior = 2.0**2 / model.weight_posterior.inclusion
-    _laplace.condition(model, x, weights, lambda output: directions / 0.5, prior)
-    for root, covariance in zip(model.weight_posterior.roots(), expected, strict=True):
-        torch.testing.assert_close(root @ root.T, covariance, rtol=1e-4, atol=1e-5)
-    networks = _laplace.Linearised(model, 3 * x[:9])
-    variances = torch.stack([networks.variance(direction)[0] for direction in directions], -1)
-    torch.testing.assert_close(variances.sqrt(), stds, rtol=1e-5, atol=0)
-
-
-def test_the_classifiers_random_direction_has_the_fisher_information():
-    probs = torch.tensor([0.1, 0.2, 0.7])
-    (direction,) = _classifier._information(probs.log().expand(20_000, 3), torch.manual_seed(0))
-    expected = probs.diag() - probs.outer(probs)
-    torch.testing.assert_close(direction.T @ direction / 20_000, expected, atol=0.005, rtol=0)
 
 
 @pytest.mark.parametrize("kind", [pb.PBNNRegressor, pb.PBNNClassifier])

@@ -1,55 +1,16 @@
 import numpy as np
 import pandas as pd
 import pytest
-import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import pbnn_core as pb
-from pbnn_core.tabular import _training
-from pbnn_core.tabular._soap import MEAN_DECAY, SQUARE_DECAY, Soap
+from pbnn_core.models.training.early_stopping import Update
 
 SMALL = {"steps": 200, "members": 4, "hidden": (16,), "fraction": 0, "random_state": 0}
 
 
-@settings(max_examples=10, deadline=None, derandomize=True)
-@given(st.integers(1, 5), st.sampled_from([1, 4, 400]), st.integers(0, 99))
-def test_soap_is_torchs_adam_in_the_axes_that_it_found(rows, columns, seed):
-    gradients = torch.randn(9, 2, rows, columns, generator=torch.manual_seed(seed)).double()
-    soap = Soap(gradients[0])
-    for side, covariance in soap.covariances.items():
-        vectors = gradients.movedim(side + 1, 2)
-        covariance += (vectors @ vectors.mT).sum(0)
-    soap.find_axes()
-    left, right = soap.axes[1], soap.axes.get(2, torch.eye(columns).double())
-    variances = left.mT @ soap.covariances[1] @ left
-    off_diagonal = variances - variances.diagonal(dim1=1, dim2=2).diag_embed()
-    assert off_diagonal.abs().max() <= 2e-4 * variances.max()
-
-    ours, turned = torch.zeros_like(gradients[0]), torch.zeros_like(gradients[0])
-    adam = torch.optim.Adam([turned], 3e-3, betas=(MEAN_DECAY, SQUARE_DECAY), eps=0)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, 9)
-    rates = _training._rates(_training.Plan(None, None, [], steps=9, lr=1e-3, seed=0))
-    for gradient, rate in zip(gradients, rates, strict=True):
-        ours -= rate * soap.direction(gradient)
-        turned.grad = left.mT @ gradient @ right
-        adam.step()
-        schedule.step()
-    torch.testing.assert_close(ours, left @ turned @ right.mT, rtol=0, atol=3e-6)
-
-
-def test_new_axes_keep_the_mean_gradient():
-    soap, expected = Soap(torch.zeros(2, 3, 4)), torch.zeros(2, 3, 4)
-    for gradient in torch.randn(5, 2, 3, 4, generator=torch.manual_seed(0)):
-        soap.direction(gradient)
-        soap.find_axes()
-        expected.lerp_(gradient, 1 - MEAN_DECAY)
-    torch.testing.assert_close(soap.axes[1] @ soap.mean @ soap.axes[2].mT, expected)
-
-
 def test_training_stops_once_the_held_out_rows_no_longer_gain(monkeypatch):
-    steps, update = [], _training.Update.__call__
-    monkeypatch.setattr(_training.Update, "__call__", lambda *a: steps.append(update(*a)))
+    steps, update = [], Update.__call__
+    monkeypatch.setattr(Update, "__call__", lambda *a: steps.append(1) or update(*a))
     noise = np.random.default_rng(0).normal(size=(100, 6))
     model = pb.PBNNRegressor(**SMALL | {"steps": 1000}).fit(noise[:, 1:], noise[:, 0])
     assert model.n_iter_ < len(steps) < 1000  # both lassos together could have taken 2,000

@@ -1,0 +1,88 @@
+"""The Jacobian of an mlp, layer by layer, against the route that serves any network."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import pbnn_core as pb
+from pbnn_core.models import _conditioning
+from pbnn_core.models._batched import jacobian
+
+#: Each is drawn as ``[members or 1, size]``.
+UNITS = {
+    "none": {},
+    "standard": {"input_centre": 3, "input_scale": 3, "centre": 2, "unit": 2},
+    "skewed": {"centre": 2, "unit": 2, "bend": 2, "ceiling": 2},
+    "std": {"centre": 2, "unit": 2, "is_std": 2},
+}
+
+
+def own_directions(output):
+    return [output.sin(), torch.tensor([1.0, -2.0]).to(output), output.flip(-1)]
+
+
+@pytest.mark.parametrize("directions", [jacobian.each_output, own_directions])
+@pytest.mark.parametrize("units", UNITS)
+@given(
+    hidden=st.lists(st.integers(1, 4), max_size=2),
+    activation=st.sampled_from(["gelu", "rbf", "tanh"]),
+    fractions=st.sampled_from([[1], [0.4, 0, 1], [0.5, 0.5]]),
+    train_points=st.booleans(),
+    per_member=st.booleans(),
+    shares_units=st.booleans(),
+)
+def test_both_routes_agree(
+    units, directions, hidden, activation, fractions, train_points, per_member, shares_units
+):
+    torch.manual_seed(0)
+    model = pb.PartialBayes(
+        lambda: pb.mlp(3, *hidden, 2, activation=activation),
+        fraction=fractions,
+        train_points=train_points,
+        seed=0,
+    ).double()
+    rows = 1 if shares_units else model.members
+    values = {name: 0.5 + torch.rand(rows, size) for name, size in UNITS[units].items()}
+    if "ceiling" in values:
+        values["ceiling"] += 2  # which only some outputs reach
+    if "is_std" in values:
+        values["is_std"] = torch.tensor([[0.0, 1.0]])
+    model.weight_layout.set_units(values)
+    parts = model.batched_network, model.weight_layout.detached()
+    x = torch.randn(5, model.members if per_member else 1, 3).double()
+    assert jacobian._is_plain(*parts, x[:, 0])
+    expected = jacobian._apart(*parts, x, directions, 1)
+    assert expected[1].any()
+    assert_close(jacobian._by_layer(*parts, x, directions), expected)
+
+
+def test_the_posterior_and_its_variances_are_those_of_the_general_route(float64, monkeypatch):
+    def results():
+        model = pb.PartialBayes(
+            lambda: pb.mlp(3, 5, 4, 2),
+            fraction=[0.3, 0.6],
+            inference="laplace",
+            likelihood=pb.GaussianLikelihood(0.5),
+            prior=pb.GaussianPrior(2.0),
+            seed=0,
+        )
+        model.condition(x, x[:, :2], weights=weights)
+        covariances = [root @ root.T for root in model.weight_posterior.roots()]
+        return covariances, [model[m].predict(3 * x[:9]).epistemic_std for m in range(2)]
+
+    x, weights = torch.randn(600, 3), torch.rand(2, 600)
+    with monkeypatch.context() as patch:
+        patch.setattr(jacobian, "_apart", None)
+        fast = results()
+    monkeypatch.setattr(jacobian, "_is_plain", lambda *_: False)
+    assert_close(fast, results())
+
+
+def test_a_classifiers_random_direction_has_the_fisher_information():
+    probs = torch.tensor([0.1, 0.2, 0.7])
+    logits = probs.log().expand(20_000, 3)
+    (direction,) = _conditioning.random_direction(logits, torch.manual_seed(0))
+    expected = probs.diag() - probs.outer(probs)
+    assert_close(direction.T @ direction / 20_000, expected, atol=0.005, rtol=0)
