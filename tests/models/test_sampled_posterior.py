@@ -1,5 +1,6 @@
 """HMC over the Bayesian weights; and what it shares with the Laplace posterior."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -82,10 +83,23 @@ def test_a_saved_posterior_opens_and_its_members_can_be_picked(inference):
     assert_close(other.predict(X, seed=0).std, model.predict(X, seed=0).std, rtol=0, atol=0)
     for name, (mean, std) in model.posterior().items():
         assert_close(model[[2, 0]].posterior()[name], (mean[[2, 0]], std[[2, 0]]))
-    other.load_state_dict(
-        torch.load(FORMATS / f"partial_bayes_{inference}_v2.pt", weights_only=True)
-    )
-    assert_close(other.predict(X, seed=0).std, model.predict(X, seed=0).std, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+@pytest.mark.parametrize("inference", SHORT)
+def test_a_state_dict_of_version_2_predicts_what_it_did(inference, is_named):
+    saved = torch.load(FORMATS / f"partial_bayes_{inference}_v2.pt", weights_only=True)
+    expected = json.loads((FORMATS / "partial_bayes_v2.json").read_text())[inference]
+    model = build(inference if is_named else "auto", fraction=[1, 1, 0.1], seed=1)
+    for _ in range(2):  # the second time, it has inferred units and a prior of its own
+        model.load_state_dict(saved)
+        pred = model.predict(X, seed=0)
+        assert_close(
+            torch.stack([pred.mean, pred.std]), torch.tensor(expected), rtol=1e-3, atol=1e-4
+        )
+        assert_close(model.state_dict(), saved)
+        model = build(inference if is_named else "auto")
+        pb.fit(model, X, 100 * X, steps=1, condition=False)
 
 
 @unmixed

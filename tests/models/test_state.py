@@ -17,9 +17,10 @@ def build(width=3, members=2, **options):
     return pb.PartialBayes(network, fraction=0.4, members=members, **options)
 
 
-def test_a_state_dict_of_version_1_opens_whole_and_resumes():
+@pytest.mark.parametrize("inference", ["mean_field", "auto"])
+def test_a_state_dict_of_version_1_opens_whole_and_resumes(inference):
     saved = torch.load(FORMATS / "partial_bayes_v1.pt", weights_only=True)
-    model = build(prior_center="start")
+    model = build(prior_center="start", inference=inference)
     model.load_state_dict(saved["model"])
     for key, value in saved["model"].items():
         assert_close(model.state_dict()[key], value)
@@ -29,9 +30,51 @@ def test_a_state_dict_of_version_1_opens_whole_and_resumes():
     )
 
 
+#: What was inferred: the network's outputs, the targets, and the options of fit that led to it.
+X = torch.linspace(-3, 5, 48).view(24, 2).sin() * torch.tensor([1, 20])
+INFERRED = {
+    "sampled": (1, 100 + 10 * X[:, 0], {}),
+    "held_out": (1, 100 + 10 * X[:, 0], {"lr": 0.03}),
+    "skewed": (1, (4 * X[:, 0]).exp(), {"lr": 0.03}),
+    "classes": (3, (1.5 * X[:, 0] + 1.5).long(), {"lr": 0.03}),
+}
+
+
+def default(case, seed=None):
+    return pb.PartialBayes(lambda: pb.mlp(2, 2, INFERRED[case][0]), members=2, seed=seed)
+
+
+def predictions(model):
+    pred = model.predict(X, seed=0)
+    return pred.mean, pred.std
+
+
+@pytest.mark.parametrize("case", INFERRED)
+def test_a_state_dict_of_version_3_opens_whole_and_resumes(case):
+    saved = torch.load(FORMATS / f"partial_bayes_{case}_v3.pt", weights_only=True)
+    assert (saved["model"]["format_version"], saved["fit"]["version"]) == (3, 2)
+    model, (_, y, options) = default(case), INFERRED[case]
+    model.load_state_dict(saved["model"])
+    assert_close(model.state_dict(), saved["model"])
+    assert_close(predictions(model), saved["predictions"], rtol=1e-4, atol=1e-5)
+    history = pb.fit(model, X, y, steps=2, state=saved["fit"], **options)
+    assert history.state["step"] == saved["fit"]["step"] + 2
+
+
+@pytest.mark.parametrize("case", INFERRED)
+def test_a_bayesian_part_of_version_2_opens(case):
+    saved = torch.load(FORMATS / "bayesian_part_v2.pt", weights_only=True)[case]
+    assert saved["part"]["bayesian_format_version"] == 2
+    model = default(case)
+    model.load_bayesian_state_dict(saved["part"])
+    assert_close(predictions(model), saved["predictions"], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("inference", ["mean_field", "auto"])
 @pytest.mark.parametrize("train_points", [True, False])
-def test_a_round_trip_is_exact_inside_another_module(train_points):
-    model, other = (build(train_points=train_points, prior_center="start") for _ in range(2))
+def test_a_round_trip_is_exact_inside_another_module(train_points, inference):
+    options = {"train_points": train_points, "prior_center": "start", "inference": inference}
+    model, other = build(**options), build(**options)
     x = torch.randn(8, 2)
     pb.fit(model, x, x[:, 0], steps=10)
     nn.ModuleDict({"inner": other}).load_state_dict(nn.ModuleDict({"inner": model}).state_dict())

@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 import random
 from pathlib import Path
@@ -41,7 +42,8 @@ def train(network=plain, die_at=None, seen=None, y=None, model=None, loader=None
             seen.append(step)
         return 1 / (1 + step / 50)
 
-    model = pb.PartialBayes(network, **{"fraction": [0.25, 1], "seed": 0} | (model or {}))
+    usual = {"fraction": [0.25, 1], "inference": "mean_field", "seed": 0}
+    model = pb.PartialBayes(network, **usual | (model or {}))
     options = {"steps": 120, "batch_size": 8, "schedule": schedule, "seed": 0} | options
     data = X, X.sin() if y is None else y
     if loader is not None:
@@ -49,6 +51,24 @@ def train(network=plain, die_at=None, seen=None, y=None, model=None, loader=None
         del options["batch_size"]
     history = pb.fit(model, *data, progress=False, **options)
     return model.state_dict(), history.terms
+
+
+#: The options of fit that lead a default model to each method.
+METHODS = {"sampling": {}, "held_out": {"lr": 0.03, "batch_size": 8}}
+
+
+def infer(method, network=plain, die_at=None, seen=None, y=None, model=None, **options):
+    def look(step, model):
+        if step == die_at:
+            raise Killed
+        if seen is not None:
+            seen.append(step)
+
+    model = pb.PartialBayes(network, **{"members": 2, "seed": 0} | (model or {}))
+    options = {"steps": 40, "seed": 0, "progress": False} | METHODS[method] | options
+    y = X.sin() if y is None else y
+    history = pb.fit(model, X, y, callback=look, callback_every=8, **options)
+    return model.state_dict(), history.terms, model.predict(X, seed=0).mean
 
 
 def loop(die_at=None, seen=None, **options):
@@ -75,6 +95,18 @@ def test_a_killed_fit_goes_on_to_the_same_bits(network, tmp_path):
         train(network, die_at=70, checkpoint=path)
     assert_close(train(network, seen=seen, checkpoint=path), train(network), rtol=0, atol=0)
     assert seen == list(range(50, 120)) and not path.exists()
+
+
+@pytest.mark.parametrize(
+    ("method", "network"), [("sampling", plain), ("held_out", plain), ("held_out", stateful)]
+)
+def test_a_killed_default_fit_goes_on_to_the_same_bits(method, network, tmp_path):
+    path, seen = tmp_path / "fit.pt", []
+    with pytest.raises(Killed):
+        infer(method, network, die_at=32, checkpoint=path)
+    resumed = infer(method, network, seen=seen, checkpoint=path)
+    assert_close(resumed, infer(method, network), rtol=0, atol=0)
+    assert seen == [32, 40] and not path.exists()
 
 
 def test_a_killed_loop_goes_on_to_the_same_bits(tmp_path):
@@ -153,13 +185,41 @@ def test_the_checkpoint_of_another_run_is_refused_and_kept(before, change, cause
     assert seen == []  # it did not start afresh
 
 
-def test_a_program_without_seeds_and_with_random_rows_goes_on(tmp_path):
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"steps": 50}, "steps"),
+        ({"lr": 0.5}, "lr"),
+        ({"y": X.cos()}, "data"),
+        ({"seed": 1}, "seed"),
+        ({"model": {"seed": 1}}, "seed of the model"),
+        ({"model": {"inference": "mean_field"}}, "inference"),
+        ({"model": {"prior": pb.GaussianPrior(1.0)}}, "prior"),
+        ({"model": {"prior": pb.GaussianPrior(1.1)}}, "prior"),
+        (noise(0.5), "likelihood"),
+        ({"network": lambda: pb.mlp(1, 4, 1, activation="relu")}, "network"),
+    ],
+)
+def test_the_checkpoint_of_another_default_fit_is_refused_and_kept(change, cause, method, tmp_path):
+    path = tmp_path / "fit.pt"
+    with pytest.raises(Killed):
+        infer(method, die_at=16, checkpoint=path)
+    content = path.read_bytes()
+    with pytest.raises(ValueError, match=f"a run with other [^;]*{cause}"):
+        infer(method, checkpoint=path, **change)
+    assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize("inference", ["mean_field", "auto"])
+def test_a_program_without_seeds_and_with_random_rows_goes_on(inference, tmp_path):
     class Jittered(TensorDataset):
         def __getitem__(self, row):
             return X[row] + jitter.random(), X[row]
 
     def run(schedule):
-        model, loader = pb.PartialBayes(plain, fraction=0.5), DataLoader(Jittered(X), 8)
+        model = pb.PartialBayes(plain, fraction=0.5, inference=inference)
+        loader = DataLoader(Jittered(X), 8)
         pb.fit(model, loader, steps=60, schedule=schedule, checkpoint=tmp_path / "fit.pt")
 
     jitter, seen = random.Random(0), []
@@ -228,10 +288,41 @@ def test_the_runs_of_a_sweep_checkpoint_by_themselves(tmp_path):
     assert [path.suffix for path in (tmp_path / "kept").iterdir()] == [".pickle"]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize(("name", "run", "left"), [("fit", train, 70), ("loop", loop, 2)])
 def test_checkpoints_of_every_version_open(name, run, left, version, tmp_path):
     path, seen = tmp_path / "copy.pt", []
     path.write_bytes((FORMATS / f"checkpoint_{name}_v{version}.pt").read_bytes())
     assert_close(run(seen=seen, checkpoint=path), run(), rtol=1e-3, atol=1e-3)
     assert len(seen) == left
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_default_model_goes_on_from_an_old_checkpoint_as_a_mean_field_one(version, tmp_path):
+    path, seen = tmp_path / "copy.pt", []
+    path.write_bytes((FORMATS / f"checkpoint_fit_v{version}.pt").read_bytes())
+    resumed = train(seen=seen, checkpoint=path, model={"inference": "auto"})
+    assert_close(resumed, train(), rtol=1e-3, atol=1e-3)
+    assert len(seen) == 70
+
+
+def test_an_old_checkpoint_can_be_killed_again(tmp_path):
+    path, seen, default = tmp_path / "copy.pt", [], {"inference": "auto"}
+    path.write_bytes((FORMATS / "checkpoint_fit_v2.pt").read_bytes())
+    with pytest.raises(Killed):
+        train(die_at=110, checkpoint=path, model=default)
+    assert_close(train(seen=seen, checkpoint=path, model=default), train(), rtol=1e-3, atol=1e-3)
+    assert len(seen) == 20
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_default_fits_checkpoint_of_version_3_opens(method, tmp_path):
+    path, seen = tmp_path / "copy.pt", []
+    path.write_bytes((FORMATS / f"checkpoint_{method}_v3.pt").read_bytes())
+    before = torch.load(path, weights_only=True)["state"]["terms"]
+    _, terms, mean = infer(method, seen=seen, checkpoint=path)
+    assert seen == [32, 40]
+    assert_close({name: term[:24] for name, term in terms.items()}, before, rtol=0, atol=0)
+    expected = json.loads((FORMATS / "checkpoints_v3.json").read_text())[method]
+    # Another library may give an eigenvector the other sign, and the sampler then other noise.
+    assert_close(mean, torch.tensor(expected), rtol=0, atol=0.2 if method == "sampling" else 0.01)

@@ -23,7 +23,9 @@ def fit(name):
 
 
 @pytest.mark.parametrize("name", TARGETS)
-@pytest.mark.parametrize(("version", "inference"), [(1, "mean_field"), (3, "laplace")])
+@pytest.mark.parametrize(
+    ("version", "inference"), [(1, "mean_field"), (3, "laplace"), (4, "laplace")]
+)
 def test_a_file_of_each_version_opens_whole(name, version, inference):
     model = pb.load(FORMATS / f"{name}_v{version}.safetensors")
     expected = json.loads((FORMATS / f"estimators_v{version}.json").read_text())[name]
