@@ -26,7 +26,9 @@ def stateful():
 
 
 def build(device, network=mlp, **options):
-    return pb.PartialBayes(network, fraction=[0.3, 1], seed=0, **options).to(device)
+    return pb.PartialBayes(
+        network, fraction=[0.3, 1], inference="mean_field", seed=0, **options
+    ).to(device)
 
 
 def fitted(model, x=X, y=Y, **options):
@@ -46,6 +48,24 @@ def fitted(model, x=X, y=Y, **options):
 )
 def test_fit_is_replayed(against_eager, model, options):
     assert against_eager(lambda device: fitted(build(device, **model), **options)) == ALL_REPLAYED
+
+
+@pytest.mark.parametrize(
+    ("method", "network", "options", "runs"),
+    [
+        ("sampling", mlp, {}, 1),
+        ("held out", mlp, {"lr": 0.01}, 2),  # once with each lasso
+        ("held out", stateful, {"batch_size": 5}, 2),
+    ],
+)
+def test_a_default_fit_is_replayed(against_eager, method, network, options, runs):
+    def work(device):
+        model = pb.PartialBayes(network, members=2, seed=0).to(device)
+        history = pb.fit(model, X, Y, steps=STEPS, seed=0, **options)
+        assert history.state["method"] == method
+        return model.state_dict(), history.terms
+
+    assert against_eager(work) == (runs * ALL_REPLAYED[0], [])
 
 
 def test_fit_is_replayed_in_float64(against_eager, float64):

@@ -87,7 +87,8 @@ CASES = {
 
 def wrap(network, **options):
     output = "logits" if network is TwoInputs else None
-    options = {"fraction": [0.3, 1], "initial_std": 0.1, "output": output, "seed": 0} | options
+    usual = {"fraction": [0.3, 1], "initial_std": 0.1, "inference": "mean_field", "seed": 0}
+    options = usual | {"output": output} | options
     return pb.PartialBayes(network, likelihood=pb.CategoricalLikelihood(), **options)
 
 
@@ -122,14 +123,20 @@ def test_batched_equals_a_loop(case, training):
         assert_close(model.weight_layout.loc.grad[member], gradient)
 
 
+@pytest.mark.parametrize("inference", ["mean_field", "auto"])
 @pytest.mark.parametrize("case", CASES)
-def test_training_lowers_the_loss_and_leaves_the_module_alone(case):
+def test_training_lowers_the_loss_and_leaves_the_module_alone(case, inference):
     factory, inputs = CASES[case]
     network, x = factory(), inputs()
     before = copy.deepcopy(network.state_dict())
     output = "logits" if isinstance(network, TwoInputs) else None
     model = pb.PartialBayes(
-        network, members=2, fraction=0.2, likelihood=pb.CategoricalLikelihood(), output=output
+        network,
+        members=2,
+        fraction=0.2,
+        likelihood=pb.CategoricalLikelihood(),
+        output=output,
+        inference=inference,
     )
     assert_close(model.predict(x, use_means=True).mean, call(network.eval(), x).softmax(1))
     history = pb.fit(model, x, torch.tensor([0, 0, 0, 0, 0, 1]), steps=15, samples=2, lr=0.03)
@@ -189,10 +196,12 @@ def test_a_pretrained_network_keeps_its_points_fixed_and_stored_once():
         assert sum(t.numel() for t in model[3:].buffers()) < 2.3 * size
 
 
-def test_a_loader_may_give_several_inputs():
+@pytest.mark.parametrize("inference", ["mean_field", "auto"])
+def test_a_loader_may_give_several_inputs(inference):
     data = TensorDataset(torch.randn(8, 3), torch.randn(8, 1), torch.randint(2, (8,)))
-    history = pb.fit(wrap(TwoInputs, fraction=0), DataLoader(data, 8), steps=5)
-    expected = pb.fit(wrap(TwoInputs, fraction=0), data.tensors[:2], data.tensors[2], steps=5)
+    first, second = (wrap(TwoInputs, fraction=0, inference=inference) for _ in range(2))
+    history = pb.fit(first, DataLoader(data, 8), steps=5)
+    expected = pb.fit(second, data.tensors[:2], data.tensors[2], steps=5)
     assert_close(history.nll, expected.nll)
 
 

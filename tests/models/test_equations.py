@@ -31,6 +31,7 @@ def linear_model(masks, **options):
         select={"0.weight": masks[:, None, :3], "0.bias": masks[:, 3:]},
         prior=pb.GaussianPrior(PRIOR),
         likelihood=pb.GaussianLikelihood(NOISE),
+        inference="mean_field",
         seed=0,
         **options,
     )
@@ -107,7 +108,9 @@ def test_the_sampled_gradient_is_unbiased_for_points_and_posterior():
 def test_fraction_zero_is_a_plain_network_under_adam():
     x, y, _ = linear_problem()
     network = pb.mlp(3, 8, 8, 1, activation="tanh")
-    model = pb.PartialBayes(network, fraction=0, likelihood=pb.GaussianLikelihood(NOISE))
+    model = pb.PartialBayes(
+        network, fraction=0, likelihood=pb.GaussianLikelihood(NOISE), inference="mean_field"
+    )
     history = pb.fit(model, x, y, steps=60, lr=0.01, samples=3)
     optimizer = torch.optim.Adam(network.parameters(), lr=0.01)
     for step in range(60):
@@ -152,7 +155,9 @@ def test_learned_noise_finds_each_targets_std():
     x = torch.randn(2000, 1)
     y = x + torch.tensor([0.1, 2.0]) * torch.randn(2000, 2)
     likelihood = pb.GaussianLikelihood(outputs=2)
-    model = pb.PartialBayes(nn.Linear(1, 2), fraction=[0, 1], likelihood=likelihood)
+    model = pb.PartialBayes(
+        nn.Linear(1, 2), fraction=[0, 1], likelihood=likelihood, inference="mean_field"
+    )
     pb.fit(model, x, y, steps=500, lr=0.05, schedule="cosine")
     assert_close(model.likelihood.std, (y - x).std(0).expand(2, 2), atol=0, rtol=0.02)
     assert likelihood.std.tolist() == [[1, 1]]

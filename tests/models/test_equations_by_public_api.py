@@ -18,6 +18,7 @@ def three_weights():
         nn.Linear(3, 1, bias=False),
         select={"weight": torch.tensor([[True, False, True]])},
         likelihood=pb.GaussianLikelihood(NOISE),
+        inference="mean_field",
         initial_std=0.3,
     )
 

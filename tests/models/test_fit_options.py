@@ -51,14 +51,24 @@ CASES = {
 }
 
 
+#: One search sets these for all members, and stops when it is near enough.
+CALIBRATED = {"likelihood.log_scale", "units.unit"}
+
+
+def learned(model):
+    """Without the record of the training, which is one for all members."""
+    return {key: tensor for key, tensor in model.state_dict().items() if key != "inferred"}
+
+
+@pytest.mark.parametrize("inference", ["mean_field", "auto"])
 @pytest.mark.parametrize("batch_size", [None, 4])
 @pytest.mark.parametrize("case", CASES)
-def test_members_with_their_own_data_train_as_they_would_alone(case, batch_size):
+def test_members_with_their_own_data_train_as_they_would_alone(case, batch_size, inference):
     def inputs(x):
         return {"a": x, "b": x.cos()} if case == "vmap" else x
 
     network, options = CASES[case]
-    model = pb.PartialBayes(network, fraction=0, members=3, **options)
+    model = pb.PartialBayes(network, fraction=0, members=3, inference=inference, **options)
     alone = [model[member] for member in range(3)]
     x, weights = torch.randn(3, 10, 3), torch.rand(3, 10)
     y = torch.randint(2, (3, 10)) if case == "classes" else torch.randn(3, 10, 2)
@@ -67,13 +77,18 @@ def test_members_with_their_own_data_train_as_they_would_alone(case, batch_size)
     for m, single in enumerate(alone):
         history = pb.fit(single, inputs(x[m]), y[m], weights=weights[m], **how)
         assert_close(together.loss[:, m], history.loss[:, 0])
-        assert_close(model[m].state_dict(), single.state_dict(), atol=1e-5, rtol=0)
+        ours, theirs = learned(model[m]), learned(single)
+        for key in ours.keys() & CALIBRATED if inference == "auto" else ():
+            assert_close(ours.pop(key), theirs.pop(key), atol=0.02, rtol=0)
+        assert_close(ours, theirs, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("members", [1, 5])
 def test_the_fast_path_with_own_data_equals_autograd(members, monkeypatch):
     monkeypatch.setattr("pbnn_core.models.training.fused_mlp._BLOCK", 130)  # several blocks
-    fast = pb.PartialBayes(tanh, fraction=0.4, members=members, initial_std=0.3)
+    fast = pb.PartialBayes(
+        tanh, fraction=0.4, members=members, inference="mean_field", initial_std=0.3
+    )
     plain, x, y = copy.deepcopy(fast), torch.randn(members, 10, 3), torch.randn(members, 10, 2)
     how = {"steps": 5, "samples": 4, "per_member": True, "seed": 0}
     expected = pb.fit(plain, x, y, objective=pb.PartialBayes.loss_terms, **how)
@@ -82,11 +97,24 @@ def test_the_fast_path_with_own_data_equals_autograd(members, monkeypatch):
 
 
 def test_rows_with_no_weight_pad_a_shorter_data_set():
-    model = pb.PartialBayes(tanh, fraction=0, members=2)
+    model = pb.PartialBayes(tanh, fraction=0, members=2, inference="mean_field")
     short, x, y = model[1], torch.randn(2, 10, 3), torch.randn(2, 10, 2)
     weights = torch.arange(10) < torch.tensor([[10], [6]])
     padded = pb.fit(model, x, y, weights=weights, per_member=True, steps=5)
     assert_close(padded.loss[:, 1:], pb.fit(short, x[1, :6], y[1, :6], steps=5).loss)
+
+
+@pytest.mark.parametrize("lr", [None, 0.01], ids=["sampling", "held out"])
+def test_what_is_in_rows_with_no_weight_changes_nothing_that_is_inferred(lr):
+    def results(shift):
+        model, moved = pb.PartialBayes(tanh, members=2, seed=0), shift * ~weights[..., None]
+        how = {"weights": weights, "per_member": True, "steps": 5, "lr": lr, "seed": 0}
+        history = pb.fit(model, x + moved, y + moved, **how)
+        return history.terms, model.predict(x[0], seed=0).std
+
+    x, y = torch.randn(2, 10, 3), torch.randn(2, 10, 2)
+    weights = torch.arange(10) < torch.tensor([[10], [6]])
+    assert_close(results(5), results(0))
 
 
 @pytest.mark.parametrize(
@@ -105,7 +133,9 @@ def test_data_that_are_not_per_member_are_refused(x, y, message):
 
 
 def trained(**options):
-    model = pb.PartialBayes(lambda: nn.Sequential(tanh(), nn.Dropout(0.2)), fraction=0.3, seed=0)
+    model = pb.PartialBayes(
+        lambda: nn.Sequential(tanh(), nn.Dropout(0.2)), fraction=0.3, inference="mean_field", seed=0
+    )
     x = torch.linspace(-1, 1, 30).view(10, 3)
     options = {"steps": 130, "batch_size": 4, "seed": 0} | options
     return model, pb.fit(model, x, x[:, :2], **options)
@@ -122,6 +152,22 @@ def test_a_callback_sees_the_model_at_its_steps_and_changes_nothing(every, steps
     assert_close(trained(callback=look, callback_every=every)[1].terms, trained()[1].terms)
     assert list(seen) == steps
     assert_close(seen[steps[0]], trained(steps=steps[0])[0].state_dict())
+
+
+@pytest.mark.parametrize(("method", "lr"), [("sampling", None), ("held out", 0.01)])
+def test_a_callback_can_predict_and_changes_nothing_that_is_inferred(method, lr):
+    def results(**options):
+        model = pb.PartialBayes(tanh, seed=0)
+        history = pb.fit(model, x, x[:, :2], steps=25, lr=lr, seed=0, **options)
+        assert history.state["method"] == method
+        return history.terms, model.state_dict()
+
+    def look(step, model):
+        seen[step] = model.eval().predict(torch.randn(1, 3)).std
+
+    x, seen = torch.randn(20, 3), {}
+    assert_close(results(callback=look, callback_every=12), results())
+    assert list(seen) == [12, 24, 25] and all((std > 0).all() for std in seen.values())
 
 
 def test_a_true_result_stops_a_fit_that_can_then_go_on():

@@ -119,7 +119,7 @@ def test_bad_input_is_named():
     x, gp = torch.randn(6, 2), pb.GaussianProcess(RBF())
 
     def train(prior=gp, measure=(0, 1), fraction=0.5, samples=20, **options):
-        model = pb.PartialBayes(pb.mlp(2, 4, 1), fraction=fraction)
+        model = pb.PartialBayes(pb.mlp(2, 4, 1), fraction=fraction, inference="mean_field")
         objective = pb.FunctionalELBO(prior, measure=measure, **options)
         pb.fit(model, x, x[:, :1], objective=objective, samples=samples, steps=1)
 

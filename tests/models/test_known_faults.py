@@ -55,9 +55,10 @@ def test_04_the_defaults_fit_a_sine():
     assert (model.predict(x).mean - x.sin()).square().mean().sqrt() < 0.1
 
 
-def test_05_intervals_include_the_noise_and_cover():
+@pytest.mark.parametrize("inference", ["mean_field", "auto"])
+def test_05_intervals_include_the_noise_and_cover(inference):
     x, new = torch.randn(1000, 1), torch.randn(4000, 1)
-    model = small()
+    model = small(inference=inference)
     pb.fit(model, x, x + torch.randn(1000, 1), steps=300)
     pred, truth = model.predict(new, samples=20), new + torch.randn(4000, 1)
     lower, upper = pred.interval(0.95)
@@ -75,7 +76,7 @@ def test_06_a_mixture_prior_keeps_its_gradient_far_in_the_tail():
 def test_07_extreme_stds_stay_finite_and_an_overflow_names_its_step(std):
     assert gradients_are_finite(small(initial_std=std, kl="sampled"), X, X)
     with pytest.raises(FloatingPointError, match="at step 0"):
-        pb.fit(small(initial_std=std), X, 1e30 * X)
+        pb.fit(small(initial_std=std, inference="mean_field"), X, 1e30 * X)
 
 
 def test_08_zero_variance_has_a_finite_gradient():
@@ -83,7 +84,9 @@ def test_08_zero_variance_has_a_finite_gradient():
 
 
 def test_09_each_tensor_has_one_owner_after_a_move():
-    model = pb.PartialBayes(nn.Linear(1, 1), fraction=0.5, likelihood=pb.GaussianLikelihood(0.1))
+    model = pb.PartialBayes(
+        nn.Linear(1, 1), fraction=0.5, likelihood=pb.GaussianLikelihood(0.1), inference="mean_field"
+    )
     pb.fit(model.double(), X, torch.full((100,), 5.0), steps=400, lr=0.1, schedule="cosine")
     model.requires_grad_(False)
     assert_close(
@@ -134,7 +137,9 @@ def test_15_the_sampled_and_closed_kl_agree():
 def test_16_the_history_keeps_likelihood_and_kl_apart():
     likelihood = pb.GaussianLikelihood(1.0)
     line = nn.Linear(1, 1, bias=False)
-    model = pb.PartialBayes(line, fraction=1, likelihood=likelihood, initial_std=0.3)
+    model = pb.PartialBayes(
+        line, fraction=1, likelihood=likelihood, initial_std=0.3, inference="mean_field"
+    )
     slope = Normal(*(part.item() for part in model.posterior()["weight"]))
     kl = kl_divergence(slope, Normal(0.0, 1.0))
     nll = (-Normal(slope.mean * X, 1.0).log_prob(X) + slope.variance * X**2 / 2).sum()
@@ -146,14 +151,18 @@ def test_16_the_history_keeps_likelihood_and_kl_apart():
 
 
 def test_17_a_binary_classifiers_loss_is_not_negative():
-    history = pb.fit(small(likelihood=pb.BernoulliLikelihood()), X, X > 0, steps=200, lr=0.05)
+    model = small(likelihood=pb.BernoulliLikelihood(), inference="mean_field")
+    history = pb.fit(model, X, X > 0, steps=200, lr=0.05)
     assert history.nll.min() >= 0 and history.kl.min() >= 0
 
 
+@pytest.mark.parametrize("inference", ["mean_field", "auto"])
 @pytest.mark.parametrize("activation", ["gelu", "tanh"])
-def test_18_a_flat_target_is_not_broadcast(activation):
+def test_18_a_flat_target_is_not_broadcast(activation, inference):
     def nll(y):
-        model = pb.PartialBayes(lambda: pb.mlp(1, 8, 1, activation=activation), seed=0)
+        model = pb.PartialBayes(
+            lambda: pb.mlp(1, 8, 1, activation=activation), inference=inference, seed=0
+        )
         return pb.fit(model, X, y, steps=3, seed=0).nll
 
     assert torch.equal(nll(X), nll(X[:, 0]))
@@ -209,7 +218,8 @@ def test_24_one_row_is_enough():
     assert model.predict(X[:1]).mean.item() == pytest.approx(2, abs=0.2)
 
 
-def test_25_default_predictions_have_a_spread():
-    model = pb.PartialBayes(lambda: pb.mlp(1, 16, 1))
+@pytest.mark.parametrize("inference", ["mean_field", "auto"])
+def test_25_default_predictions_have_a_spread(inference):
+    model = pb.PartialBayes(lambda: pb.mlp(1, 16, 1), inference=inference)
     pb.fit(model, X, X + 0.3 * torch.randn(100, 1))
     assert model.predict(X).epistemic_std.min() > 0.005

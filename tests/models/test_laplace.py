@@ -311,14 +311,17 @@ class Kinked(pb.Likelihood):
 
 
 def test_what_cannot_work_is_refused_before_any_training():
+    def mean_field(**options):
+        return pb.PartialBayes(line, fraction=1, inference="mean_field", **options)
+
     line, x = nn.Linear(1, 1), torch.ones(4, 1)
     dropping = DataLoader(TensorDataset(x, x), 3, drop_last=True)
     for attempt, message in [
         (lambda: build(line, fraction=1, prior=pb.ScaleMixturePrior()), "needs a GaussianPrior"),
         (lambda: build(line, fraction=1, kl="sampled"), "have no KL"),
-        (lambda: pb.PartialBayes(line, fraction=1, rescale_prior=True), "rescale_prior needs"),
-        (lambda: pb.PartialBayes(line, fraction=1, select="importance"), "'importance' needs"),
-        (lambda: pb.PartialBayes(line, fraction=1).condition(x, x), "condition needs"),
+        (lambda: mean_field(rescale_prior=True), "rescale_prior needs"),
+        (lambda: mean_field(select="importance"), "'importance' needs"),
+        (lambda: mean_field().condition(x, x), "condition needs"),
         (lambda: build(line, fraction=1).predict(x), "no posterior yet"),
         (lambda: build(line, fraction=1).condition(x, x, draws=3), "no option draws"),
         (lambda: pb.fit(build(line, fraction=1), dropping, steps=10**9), "drop_last"),

@@ -103,7 +103,7 @@ def test_the_guides_likelihood_learns_each_members_own_scale():
     x, scales = torch.zeros(3, 500, 1), torch.tensor([0.3, 1.0, 2.0])
     y = scales[:, None, None] * Laplace(0, 1).sample((3, 500, 3))
     options = {"fraction": 0, "members": 3, "likelihood": GUIDE["LaplaceNoise"]()}
-    model = pb.PartialBayes(lambda: pb.mlp(1, 3), **options)
+    model = pb.PartialBayes(lambda: pb.mlp(1, 3), inference="mean_field", **options)
     pb.fit(model, x, y, per_member=True, steps=300, lr=0.1, schedule="cosine")
     most_likely = (y - y.median(1, keepdim=True).values).abs().mean((1, 2))
     assert_close(model.likelihood.log_scale.exp(), most_likely, rtol=0.01, atol=0)
@@ -116,7 +116,10 @@ def test_what_is_no_family_or_no_draw_is_refused():
             super().__init__(counts, std)
             self.width = torch.nn.Parameter(torch.ones(()))
 
-    for inference, message in [("gibbs", "must be one of 'mean_field'"), (Scalar, "Scalar.width")]:
+    for inference, message in [
+        ("gibbs", "must be one of 'auto', 'mean_field'"),
+        (Scalar, "Scalar.width"),
+    ]:
         with pytest.raises(ValueError, match=message):
             pb.PartialBayes(pb.mlp(1, 1), fraction=1, inference=inference)
     with pytest.raises(ValueError, match=r"draws must have shape \[samples, 3, 7\]"):

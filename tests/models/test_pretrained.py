@@ -60,7 +60,7 @@ def masks(model):
 @pytest.mark.parametrize("inference", ["mean_field", "laplace", "mcmc"])
 def test_a_batch_or_a_loader_of_them_does_what_tensors_do(inference, float64):
     def results(*whole, parts=None):
-        model = wrap(inference=inference)
+        model = wrap(inference=inference, prior=pb.GaussianPrior(1.0))
         history = pb.fit(model, *whole, steps=2, seed=0, condition=False)
         if inference != "mean_field":
             model.condition(*parts or whole, **SHORT if inference == "mcmc" else {})
@@ -124,7 +124,7 @@ SAME = data.TensorDataset(torch.ones(40, 1), torch.ones(40, 1))
     ],
 )
 def test_a_loaders_size_is_the_rows_that_it_yields(rows, loader):
-    model = pb.PartialBayes(nn.Linear(1, 1), fraction=0)
+    model = pb.PartialBayes(nn.Linear(1, 1), fraction=0, inference="mean_field")
     one = model.loss_terms(*SAME[:1], dataset_size=1)["nll"].detach()
     assert len(model.predict(loader).mean) == rows
     assert_close(pb.fit(model, loader, steps=1).nll[0], rows * one)
@@ -154,7 +154,8 @@ def test_a_fraction_or_a_count_lies_within_the_named_layers(options, count):
 
 def test_a_rescaled_prior_stands_for_the_named_layers_alone():
     noise = pb.GaussianLikelihood(1e5)
-    model = wrap(select="body.*", count=10, inference="laplace", likelihood=noise)
+    prior = pb.GaussianPrior(1.0)
+    model = wrap(select="body.*", count=10, inference="laplace", likelihood=noise, prior=prior)
     model.condition(INPUTS, torch.zeros(10, 2))
     assert_close(model.weight_posterior.std(), torch.full((20,), (40 / 10) ** 0.5))
 
@@ -171,7 +172,7 @@ def stored(state):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True), file.tell()
 
 
-@pytest.mark.parametrize("inference", ["mean_field", "laplace", "mcmc"])
+@pytest.mark.parametrize("inference", ["mean_field", "laplace", "mcmc", "auto"])
 @pytest.mark.parametrize("train_points", [False, True])
 def test_the_bayesian_part_restores_the_model_on_its_base(inference, train_points):
     def build(**options):

@@ -44,13 +44,17 @@ def test_the_gradient_in_eval_mode_is_the_cpus_with_no_dropout(device):
 @pytest.mark.parametrize(
     "use",
     [
+        lambda network: pb.fit(
+            pb.PartialBayes(network.eval(), inference="mean_field"), X, Y, steps=5
+        ),
         lambda network: pb.fit(pb.PartialBayes(network.eval()), X, Y, steps=5),
+        lambda network: pb.fit(pb.PartialBayes(network.eval()), X, Y, steps=5, lr=0.01),
         lambda network: pb.PartialBayes(network, select=pb.LearnedMask(X, Y, steps=1, samples=2)),
         lambda network: pb.HMCReference(
             pb.PartialBayes(network), X, Y, chains=1, draws=5, warmup=0, steps=1
         ),
     ],
-    ids=["fit", "LearnedMask", "HMCReference"],
+    ids=["mean field", "sampling", "held out", "LearnedMask", "HMCReference"],
 )
 def test_each_use_of_eval_mode_works(device, use, monkeypatch):
     monkeypatch.setattr(_cuda_graph, "FEWEST_CALLS", 1)

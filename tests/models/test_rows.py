@@ -84,9 +84,10 @@ def problem(case, **options):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_prediction_is_that_of_forward(case, monkeypatch):
+@pytest.mark.parametrize("inference", ["mean_field", "auto"])
+def test_a_prediction_is_that_of_forward(case, inference, monkeypatch):
     monkeypatch.setitem(chunks._ACTIVATIONS, "cpu", 1)
-    network, model, x, y = problem(case, initial_std=0.3)
+    network, model, x, y = problem(case, initial_std=0.3, inference=inference)
     assert_close(model.predict(x, use_means=True).mean, network(*x))
     pb.fit(model, x, y, steps=2)
     whole = next(model.predict(x, 3, chunk_size=ROWS, seed=0).blocks())
@@ -98,7 +99,7 @@ def test_a_prediction_is_that_of_forward(case, monkeypatch):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_laplace_posterior_is_that_of_the_whole_jacobian(case):
-    network, model, x, y = problem(case, inference="laplace")
+    network, model, x, y = problem(case, inference="laplace", prior=pb.GaussianPrior(1.0))
     model.condition(x, y, batch_size=4)
     parameters, output = list(network.parameters()), network(*x)
     J = torch.stack(
@@ -148,7 +149,9 @@ def test_batches_of_rows_that_interact_are_refused_or_warned_of():
     _, model, x, y = problem("edges")
     with pytest.raises(ValueError, match="batch_size parts rows"):
         pb.fit(model, x, y, batch_size=4)
-    _, model, x, y = problem("attention over rows")
+    with pytest.warns(UserWarning, match="batch_size parts rows"):
+        pb.fit(*problem("attention over rows")[1:], batch_size=4, steps=1)
+    _, model, x, y = problem("attention over rows", inference="mean_field")
     options = {"batch_size": 4, "steps": 3, "seed": 0}
     allowed = model[:]
     allowed.batched_network.independent_rows = True
@@ -178,7 +181,7 @@ def test_a_network_that_is_said_to_mix_rows_never_sees_a_part_of_them():
 
 
 def test_a_loader_of_graphs_counts_their_nodes_and_keeps_each_whole():
-    network, model, x, y = problem("edges", fraction=0)
+    network, model, x, y = problem("edges", fraction=0, inference="mean_field")
     loader = DataLoader([(*x, y), (*x, y)], batch_size=None)
     twice = 2 * model.loss_terms(x, y, dataset_size=ROWS)["nll"].detach()
     assert_close(model.predict(loader).mean, network(*x).repeat(2, 1))

@@ -16,7 +16,12 @@ from pbnn_core import metrics
 
 def laplace(network, likelihood, **options):
     return pb.PartialBayes(
-        network, fraction=1, likelihood=likelihood, inference="laplace", **options
+        network,
+        fraction=1,
+        likelihood=likelihood,
+        prior=pb.GaussianPrior(1.0),
+        inference="laplace",
+        **options,
     )
 
 

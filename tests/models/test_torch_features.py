@@ -21,6 +21,11 @@ X = torch.linspace(-1, 1, 24).view(8, 3).sin()
 Y = X[:, :1]
 
 
+def given(noise=1.0):
+    """With these, nothing is left to infer."""
+    return {"prior": pb.GaussianPrior(1.0), "likelihood": pb.GaussianLikelihood(noise)}
+
+
 class Blocks(nn.Module):
     def __init__(self, reentrant=None, dropout=0.0):
         super().__init__()
@@ -38,13 +43,26 @@ class Blocks(nn.Module):
 @pytest.mark.parametrize(("reentrant", "members"), [(False, 1), (False, 2), (True, 1), (True, 2)])
 def test_checkpointing_changes_no_result(reentrant, members, inference, float64):
     def results(how):
-        model = pb.PartialBayes(lambda: Blocks(how), members=members, inference=inference, seed=0)
+        options = {"members": members, "inference": inference, "seed": 0}
+        options |= {} if inference == "mean_field" else given()
+        model = pb.PartialBayes(lambda: Blocks(how), **options)
         history = pb.fit(model, X, Y, steps=3, samples=members, seed=0, condition=False)
         if inference == "mean_field":
             reference = pb.HMCReference(model, X, Y, **SHORT).chains.draws
         else:
             reference = model.condition(X, Y, **SHORT if inference == "mcmc" else {})
         return history.state["adam"], reference, model.predict(X, 4, seed=0).std
+
+    assert_close(results(reentrant), results(None))
+
+
+@pytest.mark.parametrize("lr", [None, 0.01], ids=["sampling", "held out"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_changes_nothing_that_is_inferred(reentrant, lr, float64):
+    def results(how):
+        model = pb.PartialBayes(lambda: Blocks(how), members=2, seed=0)
+        history = pb.fit(model, X, Y, steps=3, lr=lr, seed=0)
+        return history.terms, model.predict(X, 4, seed=0).std
 
     assert_close(results(reentrant), results(None))
 
@@ -154,7 +172,7 @@ def changed(case):
 def test_training_follows_torchs_own(case, float64):
     network, x, y = changed(case), X.double(), Y.double()
     network(x)  # which leaves tensors with a history behind
-    model = pb.PartialBayes(network, fraction=0, members=2, likelihood=pb.GaussianLikelihood(1))[:]
+    model = pb.PartialBayes(network, fraction=0, members=2, inference="mean_field", **given())[:]
     pb.fit(model, x, y, steps=4)
     optimizer = torch.optim.Adam(network.parameters(), lr=0.01)
     for _ in range(4):
@@ -167,9 +185,7 @@ def test_training_follows_torchs_own(case, float64):
 @pytest.mark.parametrize("case", ["weight_norm", "spectral_norm", "pruned", "orthogonal"])
 def test_the_laplace_posterior_is_over_the_underlying_parameters(case, float64):
     network, x = changed(case).eval(), X[:1].double()
-    model = pb.PartialBayes(
-        network, fraction=1, inference="laplace", likelihood=pb.GaussianLikelihood(1e6)
-    )
+    model = pb.PartialBayes(network, fraction=1, inference="laplace", **given(1e6))
     model.condition(X, Y)  # with so much noise, the posterior is the prior
     J = nn.utils.parameters_to_vector(
         [g.contiguous() for g in torch.autograd.grad(network(x), list(network.parameters()))]
@@ -177,8 +193,9 @@ def test_the_laplace_posterior_is_over_the_underlying_parameters(case, float64):
     assert_close(model.predict(x).epistemic_std[0, 0], J.norm(), rtol=1e-3, atol=0)
 
 
-def test_a_model_that_has_run_can_be_pickled():
-    model = pb.PartialBayes(changed("weight_norm"), members=2)
+@pytest.mark.parametrize("inference", ["mean_field", "auto"])
+def test_a_model_that_has_run_can_be_pickled(inference):
+    model = pb.PartialBayes(changed("weight_norm"), members=2, inference=inference)
     pb.fit(model, X, Y, steps=1)
     expected = model.predict(X, 2, seed=0).mean
     assert_close(pickle.loads(pickle.dumps(model)).predict(X, 2, seed=0).mean, expected)
@@ -186,7 +203,9 @@ def test_a_model_that_has_run_can_be_pickled():
 
 def test_a_gradient_hook_of_the_network_reaches_bayesian_weights_among_fixed_points():
     network = changed("gradient hook")
-    model = pb.PartialBayes(network, fraction=0.5, members=2, train_points=False)
+    model = pb.PartialBayes(
+        network, fraction=0.5, members=2, train_points=False, inference="mean_field"
+    )
     pb.fit(model, X, Y, steps=2)
     mean, std = model.posterior()["1.weight"]
     assert torch.equal(mean != network[1].weight, (std > 0).tril())
@@ -200,7 +219,7 @@ def test_a_gradient_hook_of_the_network_reaches_bayesian_weights_among_fixed_poi
     ],
 )
 def test_a_hook_on_the_models_parameters_turns_the_hand_made_gradient_off(hook):
-    model = pb.PartialBayes(pb.mlp(3, 4, 1, activation="tanh"))
+    model = pb.PartialBayes(pb.mlp(3, 4, 1, activation="tanh"), inference="mean_field")
     assert fused_mlp.supports(model, X)
     before = copy.deepcopy(model.state_dict())
     for parameter in model.parameters():
@@ -210,7 +229,7 @@ def test_a_hook_on_the_models_parameters_turns_the_hand_made_gradient_off(hook):
 
 
 def test_a_global_hook_and_a_large_network_turn_it_off_too(monkeypatch):
-    model = pb.PartialBayes(pb.mlp(3, 4, 1, activation="tanh"))
+    model = pb.PartialBayes(pb.mlp(3, 4, 1, activation="tanh"), inference="mean_field")
     with nn.modules.module.register_module_forward_hook(lambda module, given, out: 0 * out):
         assert not fused_mlp.supports(model, X) and not model.predict(X).mean.any()
     monkeypatch.setattr(fused_mlp, "_MOST_WEIGHTS", 20)
@@ -224,14 +243,14 @@ def test_a_compiled_objective_holds_the_network_and_trains_as_the_plain_one():
 
     operations, states = [], []
     for objective in (None, torch.compile(pb.PartialBayes.loss_terms, backend=backend)):
-        model = pb.PartialBayes(Blocks, members=3, seed=0)
+        model = pb.PartialBayes(Blocks, members=3, inference="mean_field", seed=0)
         pb.fit(model, X, Y, steps=3, objective=objective, seed=0, progress=False)
         states.append(model.state_dict())
     assert_close(*states)
     assert any("tanh" in operation for operation in operations)
 
 
-@pytest.mark.parametrize("inference", ["mean_field", "laplace"])
+@pytest.mark.parametrize("inference", ["mean_field", "laplace", "auto"])
 def test_threads_get_the_serial_results(inference):
     def predict(seed):
         pred = model.predict(X + seed, 3, seed=seed, chunk_size=3)
@@ -250,8 +269,8 @@ def test_threads_get_the_serial_results(inference):
 @pytest.mark.parametrize("moved", ["network", "model"])
 def test_half_precision_learns_the_posterior_of_single_precision(dtype, moved):
     network = pb.mlp(3, 4, 1, activation="tanh")
-    single = pb.PartialBayes(network, fraction=0.5, seed=0)
-    half = pb.PartialBayes(network.to(dtype), fraction=0.5, seed=0)
+    single = pb.PartialBayes(network, fraction=0.5, inference="mean_field", seed=0)
+    half = pb.PartialBayes(network.to(dtype), fraction=0.5, inference="mean_field", seed=0)
     half = half if moved == "network" else copy.deepcopy(single).to(dtype)
     assert_close(half(X, use_means=True)[0, 0], network(X.to(dtype)), atol=0.01, rtol=0)
     for model in (single, half):
@@ -260,6 +279,19 @@ def test_half_precision_learns_the_posterior_of_single_precision(dtype, moved):
     std = half[0].posterior()["0.weight"][1]
     assert std[std > 0].min() > 1.3 * torch.tensor(-5.0).exp()
     assert half[0].predict(X).mean.dtype == dtype and half.float()(X).dtype == torch.float32
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_default_model_learns_in_half_precision_as_in_single(dtype):
+    x = torch.randn(60, 3)
+    y = x[:, :1] + 0.1 * torch.randn(60, 1)
+    single = pb.PartialBayes(pb.mlp(3, 4, 1, activation="tanh"), seed=0)
+    half = copy.deepcopy(single).to(dtype)
+    for model in (single, half):
+        pb.fit(model, x, y, steps=100, lr=0.03, seed=0)
+    got, expected = (model.predict(x, seed=0) for model in (half, single))
+    assert (got.mean - expected.mean).square().mean().sqrt() < 0.1
+    assert (got.std / expected.std).log().mean().abs() < 0.5
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -19,7 +19,7 @@ Y = X.sin()
 
 
 def build(activation="rbf", **options):
-    options = {"fraction": [0, 0.3, 1], "seed": 0} | options
+    options = {"fraction": [0, 0.3, 1], "inference": "mean_field", "seed": 0} | options
     return pb.PartialBayes(lambda: pb.mlp(1, 6, 5, 1, activation=activation), **options)
 
 
@@ -45,6 +45,7 @@ def test_the_cache_blocked_objective_equals_autograd(
         fraction=fractions,
         likelihood=pb.GaussianLikelihood(std),
         initial_std=0.2,
+        inference="mean_field",
         kl="sampled",
         seed=0,
     ).double()
@@ -89,11 +90,11 @@ def test_a_point_has_no_std_no_noise_and_no_optimiser_state_for_them():
     assert torch.equal(used.get_state(), reference.get_state())
 
 
-def with_dropout():
+def with_dropout(inference="mean_field"):
     def network():
         return nn.Sequential(nn.Linear(1, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
 
-    return pb.PartialBayes(network, fraction=0.5, members=2, seed=0)
+    return pb.PartialBayes(network, fraction=0.5, members=2, inference=inference, seed=0)
 
 
 def tensors():
@@ -104,12 +105,15 @@ def loader():
     return {"x": DataLoader(TensorDataset(X, Y), batch_size=5, shuffle=True)}
 
 
+@pytest.mark.parametrize("inference", ["mean_field", "auto"])
 @pytest.mark.parametrize("data", [tensors, loader])
 @pytest.mark.parametrize("make", [build, with_dropout])
 @pytest.mark.parametrize("stop", [7, 10])
-def test_a_resumed_run_equals_an_unbroken_one_and_spares_the_global_generator(make, data, stop):
+def test_a_resumed_run_equals_an_unbroken_one_and_spares_the_global_generator(
+    make, data, stop, inference
+):
     before = torch.get_rng_state()
-    whole, first, second = make(), make(), make()
+    whole, first, second = (make(inference=inference) for _ in range(3))
     options = {"samples": 2, "schedule": lambda step: 0.9**step, **data()}
     expected = pb.fit(whole, steps=20, seed=3, **options)
     file = io.BytesIO()
@@ -121,6 +125,19 @@ def test_a_resumed_run_equals_an_unbroken_one_and_spares_the_global_generator(ma
     same(whole, second)
     assert torch.equal(rest.loss, expected.loss[stop:])
     whole.predict(X, seed=0).sample(3, seed=0)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_sampler_that_a_callback_paused_goes_on_as_one_and_spares_the_global_generator():
+    before = torch.get_rng_state()
+    whole, first, second = (build(fraction=None, inference="auto") for _ in range(3))
+    expected = pb.fit(whole, X, Y, steps=20, seed=3)
+    paused = pb.fit(first, X, Y, steps=20, seed=3, callback=lambda *_: True, callback_every=[7])
+    assert paused.state["method"] == "sampling"
+    second.load_state_dict(first.state_dict())
+    rest = pb.fit(second, X, Y, steps=13, state=paused.state)
+    same(whole, second)
+    assert torch.equal(rest.loss, expected.loss[7:])
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -209,8 +226,9 @@ def test_a_step_stays_on_its_device_and_repeats_the_same_calls(make):
         (loader(), "leave out y"),
     ],
 )
-def test_bad_arguments_are_named_and_change_nothing(change, message):
-    model = build()
+@pytest.mark.parametrize("inference", ["mean_field", "auto"])
+def test_bad_arguments_are_named_and_change_nothing(change, message, inference):
+    model = build(inference=inference)
     with pytest.raises((ValueError, TypeError), match=message):
         pb.fit(model, **({"x": X, "y": Y} | change))
-    same(model, build())
+    same(model, build(inference=inference))
