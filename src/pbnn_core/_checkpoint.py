@@ -55,19 +55,13 @@ def kept_in(folder: Path | None) -> Iterator[Callable[[], float]]:
         _run.reset(token)
 
 
-def _read(path: Path) -> dict[str, Any] | None:
+def read(path: Path) -> dict[str, Any] | None:
     content = io.BytesIO(path.read_bytes())
     try:
         saved = torch.load(content, map_location="cpu", weights_only=True)
     except Exception:  # what torch raises depends on where the file breaks off
         return None
     return saved if isinstance(saved, dict) and "checkpoint_version" in saved else None
-
-
-def version_of(path: str | os.PathLike[str] | None) -> int:
-    """0 if there is no checkpoint there."""
-    saved = _read(Path(path)) if path is not None and Path(path).is_file() else None
-    return saved["checkpoint_version"] if saved else 0
 
 
 class Checkpoint:
@@ -91,7 +85,7 @@ class Checkpoint:
     def load(self) -> dict[str, Any] | None:
         if not self._path or not self._path.exists():
             return None
-        if (saved := _read(self._path)) is None:
+        if (saved := read(self._path)) is None:
             problem = f"{self._path} is not a checkpoint, or it is damaged"
             if self._named:
                 raise ValueError(f"{problem}; delete it, or name another file")

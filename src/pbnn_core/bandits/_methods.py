@@ -56,11 +56,12 @@ class Greedy:
 
     def __init__(self, agent: "Neural", context_size: int, trials: int) -> None:
         self.agent, self.context_size, self.trials = agent, context_size, trials
+        options: dict[str, Any] = {"inference": "mean_field"} | self.model_options()
         self.model = PartialBayes(
             self.network,
             members=trials * agent.members,
             likelihood=_PlayedArm(self.noise_std),
-            **{"inference": "mean_field"} | self.model_options(),
+            **options,
         ).to(agent.device)
         self.state: dict[str, Any] | None = None
         self.histories: list[tuple[Tensor, Tensor]] = []

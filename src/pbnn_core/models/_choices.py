@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 #: The most weights of a member that a Laplace posterior takes, unless it is given more.
 LAPLACE_WEIGHTS = 1000
+#: The values of ``inference=`` with which anything is inferred.
+INFERRING = ("auto", "laplace", "mcmc")
 _LIKELIHOODS: dict[str, Any] = {
     "Gaussian": likelihoods.GaussianLikelihood,
     "skewed": likelihoods.SkewedLikelihood,
@@ -102,7 +104,7 @@ def restore(model: "PartialBayes", state: Mapping[str, Tensor]) -> None:
     if "likelihood" in model.unsaid and wanted != model.inferred.get("likelihood", default):
         set_likelihood(model, *wanted)
     if "prior" in model.unsaid:
-        model.prior.std = record.get("prior_std", 1.0)  # type: ignore[assignment]
+        model.prior.std = record.get("prior_std", 1.0)
     if model.inference == "auto":
         keys = {"posterior.root": "laplace", "posterior.draws": "mcmc"}
         set_family(model, next((name for key, name in keys.items() if key in state), "mean_field"))

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _GUIDED_WEIGHTS = 2000  # the most for which a Laplace posterior guides the sampler
 _NOISE_ROUNDS = 4
+_FEW_CLASSES = 3  # with more, one random direction a row stands for their Fisher information
 _SHRINK, _MOST_SHRINKS = 0.2, 5  # of a posterior's variance, while it harms the held-out rows
 _HARM = 0.005  # nats a row
 
@@ -47,7 +48,7 @@ def check_options(model: "PartialBayes") -> None:
 
 def choose(model: "PartialBayes", data: Batches) -> None:
     """For a model that is conditioned without a fit, and so is taken to be trained."""
-    if model.inference in ("auto", "laplace", "mcmc"):
+    if model.inference in _choices.INFERRING:
         _choices.infer_likelihood(model, data)
     data.checked()
     if model.inference == "auto" and not model.needs_kl:
@@ -123,7 +124,7 @@ def conclude(
     if isinstance(likelihood, scales.LOCATIONS) and likelihood.log_scale is not None:
         # An estimate from few rows is uncertain itself, and the same rows chose when to stop.
         margin = 1.5 / held.rows.clamp_min(1)
-        likelihood.log_scale += margin[held.team, None].to(likelihood.log_scale)
+        likelihood.log_scale.add_(margin[held.team, None].to(likelihood.log_scale))
     return found
 
 
@@ -164,8 +165,8 @@ def _sample(data: Batches, seed: int) -> tuple[list[Batch], float]:
         if data.size <= held_out.MOST_ROWS or not data.probe.is_independent:
             return [(data.x, data.y, data.weights)], 1
         order = torch.randperm(data.size, generator=_random.generator(seed))
-        rows = order[: held_out.MOST_ROWS].to(data.y.device)
-        return [data.take(rows)], data.size / len(rows)
+        some = order[: held_out.MOST_ROWS].to(data.y.device)
+        return [data.take(some)], data.size / len(some)
     batches, rows = [], 0
     for batch in data.one_pass():
         batches.append(batch)
@@ -179,11 +180,12 @@ def _laplace_on_a_sample(
 ) -> Tensor:
     """Gives each member's prior std."""
     likelihood, directions, widths = model.likelihood, None, None
+    is_label = type(likelihood) is CategoricalLikelihood and data.first_output.ndim == 4
     if isinstance(likelihood, calibration.CalibratesItself):
         directions = likelihood.directions
-    elif type(likelihood) is CategoricalLikelihood and data.first_output.ndim == 4:
+    elif is_label and data.first_output.shape[3] > _FEW_CLASSES:
         stream = _random.generator(seed, posterior.member.device)
-        directions = functools.partial(random_direction, generator=stream)  # type: ignore[assignment]
+        directions = functools.partial(random_direction, generator=stream)
     if isinstance(model.prior, SparseInputs):
         widths = model.prior.widths(model.weight_layout)
     batches, factor = _sample(data, seed)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +17,23 @@ from pbnn_core.models._batched.template import WorkingCopy
 
 _ACTIVATIONS, _FEWEST_ROWS, _MOST_ROWS = 2**24, 16, 4096  # of the trial of a split
 _PARTS = 8
-_SHAKE = 0.01
+_SHAKE, _SHIFT = 0.01, 30
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase)
+
+
+class Layer(NamedTuple):
+    name: str
+    kind: type[nn.Module]
+    has_bias: bool
+    #: Of what passes between it and the outside.
+    shape: torch.Size
+
+
+class Ends(NamedTuple):
+    #: The layer that takes all of ``x``, at most rearranged.
+    first: Layer | None
+    #: The layer whose result reaches the output linearly.
+    last: Layer | None
 
 
 class Probe:
@@ -153,24 +168,35 @@ class Probe:
             return [self._x]
         return [inputs.take(self._x, rows) for rows in self.slices(size)]
 
-    def first_layer(self) -> tuple[str, nn.Module, Tensor] | None:
-        """The name of the first layer with weights, that layer and its input, if that input is
-        all of ``x``, at most rearranged."""
+    def ends(self) -> Ends:
+        """Of the layers with weights, in the order in which they run."""
         x = self._x if self._is_whole else inputs.take(self._x, slice(2))
-        if len(parts := inputs.leaves(x)) > 1 or inputs.is_sparse(parts[0]):
-            return None
+        x = x.to(self._layout.floats[0]) if self._is_mlp else x
         calls: list[tuple[str, nn.Module, Any]] = []
         vars(self).pop("_working", None)
         for name, layer in self._working.module.named_modules():
             if isinstance(layer, _LAYERS):
                 layer.register_forward_pre_hook(lambda *call, n=name: calls.append((n, *call)))
-        self._run(x.to(self._layout.floats[0]) if self._is_mlp else x)
-        del self._working
-        for name, layer, arguments in calls[:1]:
+        output, first, last = self._run(x).double(), None, None
+        if calls and len(parts := inputs.leaves(x)) == 1 and not inputs.is_sparse(parts[0]):
+            name, layer, arguments = calls[0]
             given = next(iter(arguments), None)
-            if isinstance(given, Tensor) and torch.equal(*map(_sorted, (given, parts[0]))):
-                return name, layer, given
-        return None
+            if isinstance(given, Tensor) and torch.equal(_sorted(given), _sorted(parts[0])):
+                first = self._described(name, layer, given)
+        if calls and not isinstance(calls[-1][1], nn.RNNBase):
+            name, layer, _ = calls[-1]
+            changes = []
+            for shift in (_SHIFT, -2 * _SHIFT):
+                with layer.register_forward_hook(lambda *call, by=shift: call[2] + by):
+                    changes.append((self._run(x) - output) / shift)
+            if changes[0].any() and (changes[0] - changes[1]).norm() < 0.02 * changes[0].norm():
+                last = self._described(name, layer, output)
+        del self._working
+        return Ends(first, last)
+
+    def _described(self, name: str, layer: nn.Module, values: Tensor) -> Layer:
+        has_bias = any(each.startswith(f"{name}.bias".lstrip(".")) for each in self._layout.shapes)
+        return Layer(name, type(layer), has_bias, values.shape)
 
     @functools.cached_property
     def _working(self) -> WorkingCopy:

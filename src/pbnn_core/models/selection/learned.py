@@ -108,15 +108,13 @@ class LearnedMask(rules.Trained):
         if model.prior.dimension is not None:
             raise ValueError("a learned mask needs a prior over one weight, not over a vector")
         data = TensorBatches(model, *self._data)
-        infers = model.inference in ("auto", "laplace", "mcmc")
-        if infers:
+        is_held = self._held_rows(data.size, seed).to(model.weight_layout.loc.device)
+        if model.inference in _choices.INFERRING:
             _choices.infer_likelihood(model, data)
+            methods.infer_units(model, TensorBatches(model, *self._data, ~is_held).checked())
         data.checked()
-        if infers:
-            methods.infer_units(model, data)
         model, layout = copy.deepcopy(model), model.weight_layout
         model.inference = "mean_field"  # the gates are all the posterior that this phase has
-        is_held = self._held_rows(data.size, seed).to(layout.loc.device)
         if data.probe.is_independent:
             training, judging = (inputs.take((data.x, data.y), r) for r in (~is_held, is_held))
             held_out, weights = _HeldOut(judging[0], judging[1], None), None

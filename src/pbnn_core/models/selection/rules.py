@@ -95,7 +95,7 @@ def exact_count(budget: Budget, total: int) -> int:
         if budget > total:
             raise ValueError(f"count={budget} exceeds the {total} weights to choose from")
         return budget
-    count = round((_DEFAULT_FRACTION if budget is None else budget) * total)
+    count = max(round(_DEFAULT_FRACTION * total), 1) if budget is None else round(budget * total)
     if budget != 0 and count == 0:
         raise ValueError(
             f"{_argument(budget)} of {total} weights rounds to none; use at least "

@@ -19,7 +19,7 @@ from torch.utils.data import (
 from pbnn_core import _checks, _random
 from pbnn_core.models._batched import inputs
 from pbnn_core.models._batched.inputs import Inputs
-from pbnn_core.models._batched.rows import Probe
+from pbnn_core.models._batched.rows import Ends, Probe
 from pbnn_core.models.likelihoods.members import check_members_are_apart
 
 if TYPE_CHECKING:
@@ -75,18 +75,17 @@ class _Data:
         return output
 
     @functools.cached_property
-    def first_layer(self) -> tuple[str, nn.Module, Tensor] | None:
-        return self.probe.first_layer()
+    def ends(self) -> Ends:
+        return self.probe.ends()
 
     @property
     def first_weights(self) -> str | None:
         """The name of the trained matrix that has a column for each column of a table ``x``."""
-        if self.first_layer is None or not self._layout.train_points:
+        if not (first := self.ends.first) or not self._layout.train_points:
             return None
-        name, layer, given = self.first_layer
-        name, (x,) = f"{name}.weight".lstrip("."), inputs.leaves(self.first_set[0])
-        is_table = isinstance(layer, nn.Linear) and x.ndim == 2 and given.shape[1:] == x.shape[1:]
-        return name if is_table and name in self._layout.packed else None
+        name, (x,) = f"{first.name}.weight".lstrip("."), inputs.leaves(self.first_set[0])
+        is_table = issubclass(first.kind, nn.Linear) and first.shape[1:] == x.shape[1:]
+        return name if is_table and x.ndim == 2 and name in self._layout.packed else None
 
     def indicators(self) -> Tensor:
         """Which columns of such a table take two values at most."""

@@ -83,7 +83,7 @@ class Calibration:
 
         self._held, self._outputs = held, outputs
         self._likelihood = copy.deepcopy(model.likelihood)
-        self._free = [p for p in self._likelihood.parameters() if p.requires_grad]
+        self._free: list[Tensor] = [p for p in self._likelihood.parameters() if p.requires_grad]
         self._pull, like = _PULL_ON_NOISE, model.weight_layout.loc
         self._log_temperature = like.new_zeros(model.members, 1)
         is_classes = isinstance(model.likelihood, BernoulliLikelihood | CategoricalLikelihood)

@@ -4,13 +4,14 @@ import copy
 import functools
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pbnn_core import _random
-from pbnn_core._checkpoint import Checkpoint, version_of
+from pbnn_core._checkpoint import Checkpoint, read
 from pbnn_core.models._batched import inputs
 from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models.partial_bayes import PartialBayes
@@ -25,6 +26,7 @@ _CAUSES = {
 }
 _TOLERANCE = 1e-3  # relative; another processor or GPU gives other last digits
 _ROWS = 64
+INFERS_NOTHING = "infers nothing"  # in a job
 
 
 class FitCheckpoint:
@@ -83,9 +85,10 @@ class FitCheckpoint:
         }
 
 
-def is_from_before_inference(path: str | os.PathLike[str] | None) -> bool:
+def infers_nothing(path: str | os.PathLike[str] | None) -> bool:
     """Versions 1 and 2 were written by fits that took the model as it was given."""
-    return 0 < version_of(path) < 3
+    saved = read(Path(path)) if path is not None and Path(path).is_file() else None
+    return bool(saved and (saved["checkpoint_version"] < 3 or saved["job"].get(INFERS_NOTHING)))
 
 
 def _fixed(model: PartialBayes) -> str | None:

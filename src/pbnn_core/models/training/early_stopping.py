@@ -86,9 +86,9 @@ class Update:
             moves = (soap.direction(block).mul_(rate * factor) for soap, block, rate in blocks)
             for parameter in self.parameters:
                 if parameter is self.model.weight_layout.loc and self.matrices:
-                    parameter -= self.matrices.join([next(moves) for _ in self.matrices.shapes])
+                    parameter.sub_(self.matrices.join([next(moves) for _ in self.matrices.shapes]))
                 else:
-                    parameter -= next(moves)
+                    parameter.sub_(next(moves))
         return values.detach()
 
     def terms(self, x: Any, y: Tensor, weights: Tensor | None) -> dict[str, Tensor]:
@@ -219,11 +219,8 @@ class EarlyStopping(Trainer):
         return [*own, *_random.global_generators(self.factor.device)]
 
     def state(self) -> dict[str, Any]:
-        own = {id(tensor) for tensor in self.model.moving()}
         return {
-            "tensors": [
-                t.detach().clone() if id(t) in own else t.detach() for t in self._tensors()
-            ],
+            "tensors": [tensor.detach().clone() for tensor in self._tensors()],
             "steps": [self.averaged_at, self.next_look],
             "streams": [stream.get_state() for stream in self._streams()],
         }

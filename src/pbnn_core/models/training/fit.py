@@ -16,7 +16,7 @@ from pbnn_core.models import _choices
 from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.training.batches import for_model
-from pbnn_core.models.training.checkpoint import FitCheckpoint, is_from_before_inference
+from pbnn_core.models.training.checkpoint import FitCheckpoint, infers_nothing
 from pbnn_core.models.training.plan import Plan, Request
 from pbnn_core.models.training.step import Objective
 
@@ -158,7 +158,7 @@ def fit(
     if not isinstance(model, PartialBayes):
         raise TypeError(f"model must be a PartialBayes, got {type(model).__name__}")
     first, resolved = (0, _random.resolve(seed)) if state is None else _position(state)
-    is_as_given = is_from_before_inference(checkpoint) or bool(state and "method" not in state)
+    is_as_given = infers_nothing(checkpoint) or bool(state and "method" not in state)
     request = Request(
         steps, lr, samples, batch_size, schedule, objective, groups, stop_early, condition
     )

@@ -74,9 +74,9 @@ def split(
     hold out the same rows, which then appear in no batch.
     """
     if isinstance(data, LoaderBatches):
-        training, batches = loaders.split(data, MOST_ROWS)
+        rest, batches = loaders.split(data, min(data.size // _fold_count(data.size, 1), MOST_ROWS))
         parts = [whole(x, y, None, members, False) for x, y, _ in batches]
-        return training, HeldOut(parts, torch.zeros(members).long(), seed) if parts else None
+        return rest, HeldOut(parts, torch.zeros(members).long(), seed) if parts else None
     weights = data.weights_or_ones()
     numbers = None if groups is None else _numbered(groups, data.size)
     is_held = torch.zeros(members, data.size, dtype=torch.bool)
@@ -134,7 +134,7 @@ def folds(x: Inputs, y: Tensor, groups: np.ndarray | None, members: int) -> tupl
             copy_number[order] = np.arange(len(y)) - key[order].searchsorted(key[order])
     _, first, unit = np.unique(key, return_index=True, return_inverse=True)
     units = len(y) if copy_number.any() else len(first)
-    count = min(max(members, units * members // _FEWEST_ROWS, 3), FOLDS, units)
+    count = _fold_count(units, members)
     if count < 2:
         return torch.full((len(y),), -1), 1
 
@@ -150,6 +150,10 @@ def folds(x: Inputs, y: Tensor, groups: np.ndarray | None, members: int) -> tupl
     is_spared |= len(first) < 10 * count  # a few large groups
     is_lone = (np.bincount(stratum[unit]) == 1)[stratum[unit]]  # the only row of its class
     return torch.from_numpy(np.where(is_spared & ~is_lone, fold, -1)), count
+
+
+def _fold_count(rows: int, members: int) -> int:
+    return min(max(members, rows * members // _FEWEST_ROWS, 3), FOLDS, rows)
 
 
 def _hashed(x: Inputs) -> np.ndarray:

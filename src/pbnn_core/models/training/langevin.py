@@ -28,8 +28,14 @@ from pbnn_core.models.training.trainer import Trainer, overwrite
 
 STEPS = 3000
 _CHAINS, _DRAWS = 4, 400  # in all, if there are no more members than that
-_COLD, _WARM_UP = 0.1, 0.3  # shares of the steps
-_FRICTION, _MEMORY = 0.03, 0.01  # a step
+_WARM_UP = 0.3  # of the steps
+_DESCENT = 120  # steps, or half of the warm-up
+_RATE = 0.1  # of the descent, in prior stds
+_RAMP = 30  # steps in which the sampler then comes up to speed
+_FRICTION = 0.03  # a step
+_FORGETTING, _EARLY_FORGETTING = 0.01, 0.05  # of the forces' sizes, in a step
+_STEP = 0.12  # at most
+_ROUGHNESS, _BRAKING = 0.45, 0.01  # the aim for a chain, and how fast its step follows
 _AXES_EVERY = 50
 # The prior stds of the logarithms of an input's scale and of the noise. A layer's is 1.
 _INPUT_SPREAD, _NOISE_SPREAD = 1.5, 2.0
@@ -93,9 +99,11 @@ class Move:
         weights.copy_(start + 0.3 * self._normal(start))
         self.matrices = Matrices(model.weight_layout, sum(self.sizes), {})
         self.soaps = [Soap(block) for block in self.matrices.split(self.position)]
+        self.kick, self.log_brake = torch.zeros_like(self.position), torch.zeros_like(means[:, 0])
         kinds = torch.arange(len(self.sizes)).repeat_interleave(torch.tensor(self.sizes))
-        kinds = self.matrices.split(kinds.to(means)[None])[-1]
-        self.is_noise, self.speed = (kinds > 1).to(means), 1 + (_SCALES_STEP - 1) * kinds.sign()
+        self.kinds = self.matrices.split(kinds.to(means)[None])[-1]
+        self.speed = 1 + (_SCALES_STEP - 1) * self.kinds.sign()
+        self.steady = torch.zeros_like(self.soaps[-1].mean)
 
     def _normal(self, like: Tensor) -> Tensor:
         return like.new_empty(like.shape).normal_(generator=self.generator)
@@ -125,27 +133,53 @@ class Move:
         for part, parameter in zip(gradient.split(self.sizes, 1)[2:], self.noise, strict=True):
             if parameter.grad is not None:
                 part.copy_(_NOISE_SPREAD * parameter.grad.view(part.shape))
-        return gradient.add_(self.position).neg_(), torch.stack([*terms.values()]).detach()
+        by_member = torch.stack([*terms.values()]).detach().unflatten(1, (self.chains, -1))
+        return gradient.add_(self.position).neg_(), by_member.mean(1)
 
     @torch.no_grad()
-    def __call__(self, batch: Batch, settings: Tensor) -> Tensor:
-        size, kept, fresh, memory, holds_noise = settings
+    def descend(self, batch: Batch, rate: float, *, frees_noise: bool) -> Tensor:
+        """A step of SOAP. The scales stay at their starts, and the noise never falls below its."""
         force, terms = self.force(batch)
-        moves = []
+        blocks = zip(self.soaps, self.matrices.split(force), strict=True)
+        moves = [soap.direction(block) for soap, block in blocks]
+        moves[-1] *= (self.kinds == 0) | (self.kinds > 1) & frees_noise
+        self.position.add_(self.matrices.join(moves), alpha=rate)
+        self.position[:, sum(self.sizes[:2]) :].clamp_min_(0)
+        return terms
+
+    @torch.no_grad()
+    def __call__(self, batch: Batch, size: Tensor, forgetting: Tensor) -> Tensor:
+        force, terms = self.force(batch)
+        size, kept, moves, kicks = size * self.log_brake.exp(), 1 - _FRICTION, [], []
         for soap, block in zip(self.soaps, self.matrices.split(force), strict=True):
-            turned, momentum = soap.turned(block, 1 - _MEMORY / 2), soap.mean
-            step = soap.square.lerp_(turned.square(), memory).add(1).rsqrt_().mul_(size)
-            if soap is self.soaps[-1]:
-                step *= self.speed * (1 - holds_noise * self.is_noise)
-            kicked = momentum.addcmul(turned, step)
-            torch.addcmul(self._normal(momentum).mul_(fresh), kicked, kept, out=momentum)
+            turned, momentum = soap.turned(block, 1 - _FORGETTING / 2), soap.mean
+            is_last = soap is self.soaps[-1]
+            # A steady force on a scale means that it has far to go, and must not slow it down.
+            varying = turned - self.steady.lerp_(turned, forgetting) if is_last else turned
+            step = soap.square.lerp_(varying.square(), forgetting).add(1).rsqrt_()
+            step *= size.view(-1, *[1] * (step.ndim - 1))
+            if is_last:
+                step *= self.speed
+            kicks.append(turned.mul(step).flatten(1))
+            kicked = momentum + kicks[-1].view_as(momentum)
+            momentum.normal_(0, (1 - kept**2) ** 0.5, generator=self.generator)
+            momentum.add_(kicked, alpha=kept)
             moves.append(soap.turned_back(kicked.add_(momentum).mul_(step)))
         self.position.add_(self.matrices.join(moves), alpha=0.5)
-        return terms.unflatten(1, (self.chains, -1)).mean(1)
+        self._brake(torch.cat(kicks, 1))
+        return terms
+
+    def _brake(self, kick: Tensor) -> None:
+        """A force that changes much from step to step shows that the step is too long, which heats
+        the chain. For one oscillation this roughness is (h * frequency)^2, and 4 is unstable."""
+        roughness = (kick - self.kick).square().sum(1) / (kick.square().sum(1) + 1e-30)
+        self.log_brake += _BRAKING * (_ROUGHNESS - roughness.clamp_max(4))
+        self.log_brake.clamp_(-3, 0)
+        self.kick.copy_(kick)
 
 
 class Langevin(Trainer):
-    """The chains start cold and with little noise, so that they find the signal before they can
+    """The chains first descend with little noise, so that they find the signal before they can
     explain it away. With ``until_mixed``, it is done once they agree, from ``steps`` on.
 
     ``first`` names the weights that leave the inputs, if there are such.
@@ -171,23 +205,23 @@ class Langevin(Trainer):
         self.most_draws = max(_DRAWS // (self.chains * model.members), 32)
         self.gap = max(int((1 - _WARM_UP) * steps / self.most_draws), 1)
         self.positions: list[Tensor] = []
-        self.settings = self._settings()
-
-    def _settings(self) -> Tensor:
-        """For each step of the cold start, and then for all others. With few rows the posterior
-        is far from a Gaussian, and bears only short steps."""
-        cold = math.ceil(_COLD * self.steps)
-        done = torch.arange(1, cold + 2, dtype=torch.float64)
-        is_cold = done <= cold
-        size = min(0.1 * (self.data.size / 20) ** 0.25, 0.22) * (done / min(20, cold)).clamp_max(1)
-        kept = 1 - torch.where(is_cold, 0.1, _FRICTION)
-        fresh = (1 - kept**2).sqrt() * done / (cold + 1)
-        memory = torch.where(is_cold, (1 / done).clamp_min(0.05), _MEMORY)
-        return torch.stack([size, kept, fresh, memory, is_cold], 1).to(self.move.position)
+        self.settings = self.move.position.new_zeros(2)
 
     def step(self, batch: Batch, number: int, factor: float) -> Tensor:
-        terms = self.replay(self.batch, self.settings[min(number, len(self.settings) - 1)])
-        done = number + 1
+        done, descent = number + 1, min(_DESCENT, math.ceil(_WARM_UP / 2 * self.steps))
+        if done <= descent:
+            rate = _RATE * min(done / 10, 2 - 2 * number / descent, 1)
+            terms = self.move.descend(self.batch, rate, frees_noise=done > descent / 2)
+        else:
+            if number == descent:
+                for soap in self.move.soaps:
+                    soap.mean.zero_()
+            speed = min((done - descent) / _RAMP, 1)
+            is_early = done <= min(_WARM_UP * self.steps, 4 * _DESCENT)
+            size, forgetting = self.settings
+            size.fill_(_STEP * speed)
+            forgetting.fill_((_EARLY_FORGETTING if is_early else _FORGETTING) + 0.3 * (1 - speed))
+            terms = self.replay(self.batch, size, forgetting)
         if done % _AXES_EVERY == 0 or done in (10, 20, 30):
             for soap in self.move.soaps:
                 soap.find_axes()
@@ -198,6 +232,8 @@ class Langevin(Trainer):
         if self.until_mixed and done % self.steps == 0:
             self.show()
             self.is_done = samples.has_mixed(self._diagnostics())
+            if not self.is_done:  # the warm-up was too short, perhaps
+                del self.positions[: len(self.positions) // 3]
         return terms
 
     @torch.no_grad()
@@ -235,8 +271,9 @@ class Langevin(Trainer):
         self.model.inferred |= {"steps": steps, "chains": self.chains}
 
     def _tensors(self) -> list[Tensor]:
-        soaps = [tensor for soap in self.move.soaps for tensor in soap.tensors()]
-        return [self.move.position, *self.move.noise_starts, *soaps]
+        move = self.move
+        soaps = [tensor for soap in move.soaps for tensor in soap.tensors()]
+        return [move.position, move.kick, move.steady, move.log_brake, *move.noise_starts, *soaps]
 
     def state(self) -> dict[str, Any]:
         kept = {"steps": self.steps, "gap": self.gap, "positions": list(self.positions)}
@@ -246,5 +283,4 @@ class Langevin(Trainer):
         overwrite(self._tensors(), state["tensors"])
         self.steps, self.gap = state["steps"], state["gap"]
         self.positions = [position.to(self.move.position) for position in state["positions"]]
-        self.settings = self._settings()
         self.move.generator.set_state(state["stream"].cpu())

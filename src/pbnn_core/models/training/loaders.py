@@ -1,5 +1,6 @@
 """Holding rows out of a DataLoader, which does not say which rows a batch has."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,12 +28,12 @@ def in_memory(data: LoaderBatches) -> Batches:
         batches = [inputs.leaves(batch) for batch in data.one_pass()]
     if len({tuple(part.shape[1:] for part in batch) for batch in batches}) > 1:
         return data
-    whole = inputs.rebuilt((x, y), map(torch.cat, zip(*batches, strict=True)))
-    return TensorBatches(data.model, *whole, batch_size=len(y))
+    all_x, all_y = inputs.rebuilt((x, y), map(torch.cat, zip(*batches, strict=True)))
+    return TensorBatches(data.model, all_x, all_y, batch_size=len(y))
 
 
-def split(data: LoaderBatches, most_rows: int) -> tuple[LoaderBatches, list[Batch]]:
-    """The data without up to an eighth of its items, and the batches of those.
+def split(data: LoaderBatches, rows: int) -> tuple[LoaderBatches, list[Batch]]:
+    """The data without items of about so many ``rows``, and the batches of those.
 
     A stream's items have no numbers, so its batches are read into memory and become the items.
     """
@@ -46,8 +47,7 @@ def split(data: LoaderBatches, most_rows: int) -> tuple[LoaderBatches, list[Batc
         drawn = [list(each) if is_batched else [each] for each in sampler]
         items = sorted({item for each in drawn for item in each}, key=repr)
         size = len(drawn[0])
-        count = min(-(-len(items) // 8), _MOST_BATCHES * size, len(items) - 1)
-        count = min(count, -(-most_rows * len(items) // data.size))
+        count = min(math.ceil(rows / data.size * len(items)), _MOST_BATCHES * size, len(items) - 1)
         held = [items[i] for i in torch.randperm(len(items))[:count].tolist()]
 
         def loading(order: Any) -> DataLoader[Any]:

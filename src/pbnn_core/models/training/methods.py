@@ -36,7 +36,7 @@ def choose(
     ``optimises`` says that the call has an option that the sampler could not respect.
     """
     is_auto = model.inference == "auto"
-    if not (is_auto or model.inference in ("laplace", "mcmc") and not has_objective):
+    if model.inference not in _choices.INFERRING or has_objective and not is_auto:
         return "as given", data.checked()
     _choices.infer_likelihood(model, data)
     data.checked()
@@ -65,15 +65,24 @@ def choose(
 
 
 def infer_units(model: "PartialBayes", data: Batches) -> None:
-    """Once, and never for a network that is trained already. A prior and a noise that are both
-    given, or a prior on particular inputs, speak of the data as they are."""
-    if "was_trained" not in model.inferred:
-        model.inferred["was_trained"] = _is_trained(model, data)
-        is_as_given = model.is_specified or isinstance(model.prior, SparseInputs)
-        if not (is_as_given or model.inferred["was_trained"]):
+    """Never for a network that came trained; and again only if it is of no use for these data. A
+    prior and a noise that are both given, or a prior on particular inputs, speak of the data as
+    they are."""
+    layout, record = model.weight_layout, model.inferred
+    if "centre" not in layout.units:  # an earlier fit's temperature is no unit
+        layout.set_units({name: t for name, t in layout.units.items() if name != "unit"})
+    is_first = "was_trained" not in record
+    if is_first:
+        record["was_trained"] = _is_trained(model, data)
+    is_as_given = model.is_specified or isinstance(model.prior, SparseInputs)
+    if not (is_as_given or record["was_trained"]):
+        if is_first or "method" in record and not _beats_a_constant(model, data):
             scales.infer_units(model, data, may_skew="likelihood" in model.unsaid)
-        if "bend" in model.weight_layout.units:
-            _choices.set_likelihood(model, "skewed", model.inferred["likelihood"][1])
+        name, options = record.get("likelihood", ("", {}))
+        if name in ("Gaussian", "skewed"):
+            _choices.set_likelihood(
+                model, "skewed" if "bend" in layout.units else "Gaussian", options
+            )
     scales.start_noise(model, data)
 
 

@@ -9,11 +9,13 @@ import torch
 
 from pbnn_core import _checks
 from pbnn_core.models import _conditioning
+from pbnn_core.models._batched import inputs
 from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.posteriors import Laplace, Samples, samples
 from pbnn_core.models.posteriors.conditioned import Conditioned
 from pbnn_core.models.training import early_stopping, held_out, langevin, methods
 from pbnn_core.models.training.batches import Batches, TensorBatches
+from pbnn_core.models.training.checkpoint import INFERS_NOTHING
 from pbnn_core.models.training.step import Adam, Objective
 from pbnn_core.models.training.trainer import Trainer
 
@@ -73,10 +75,12 @@ class Plan:
             self.data, self.held = held_out.split(
                 self.whole, model.members, request.groups, model.seed, in_common=has_objective
             )
-            if self.held is None:
+            if self.held is None and not model.infers_noise:
+                self.method = model.inferred["method"] = "as given"
+            elif self.held is None:
                 raise ValueError(
-                    "there are too few distinct rows to hold any out; give the model its prior "
-                    "and its noise, or inference='mean_field'"
+                    "there are too few distinct rows to hold any out; give the likelihood its "
+                    "noise, or the model inference='mean_field'"
                 )
         self.uses_soap = self.held is not None and not has_objective
         self._size_batches()
@@ -95,8 +99,13 @@ class Plan:
         self.schedule = request.schedule or ("cosine" if self.uses_soap else "constant")
         self.lr = request.lr or (_ADAM_RATE if self.method == "as given" or has_objective else None)
         #: What a checkpoint knows the plan by.
-        self.job = {"lr": self.lr or "inferred", "samples": request.samples}
+        self.job: dict[str, Any] = {"lr": self.lr or "inferred", "samples": request.samples}
         self.job["schedule"] = "function" if callable(self.schedule) else self.schedule
+        self.job[INFERS_NOTHING] = is_as_given or None
+        if self.method != "as given":
+            self.job |= {"prior": model.infers_prior, "stop_early": str(request.stop_early)}
+        if self.held:
+            self.job["groups"] = [inputs.checksum(part.index) for part in self.held.parts]
 
     def _size_batches(self) -> None:
         data, size = self.data, self.request.batch_size

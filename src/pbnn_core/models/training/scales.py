@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from pbnn_core.models import likelihoods as kinds
 from pbnn_core.models._batched import inputs
+from pbnn_core.models._batched.rows import Layer
 from pbnn_core.models.training.batches import Batches
+from pbnn_core.models.training.pilot import Pilot
 
 if TYPE_CHECKING:
     from pbnn_core.models.partial_bayes import PartialBayes
@@ -16,31 +18,35 @@ if TYPE_CHECKING:
 #: Their outputs are in the targets' units.
 LOCATIONS = (kinds.GaussianLikelihood, kinds.StudentTLikelihood, kinds.SkewedLikelihood)
 _COUNTS = (kinds.PoissonLikelihood, kinds.NegativeBinomialLikelihood)
-_FIRST_NOISE = 0.12  # of the targets' std
+_FIRST_NOISE = (0.01, 0.3)  # of the targets' std; within that, it is half of the pilot's
 _FARTHEST = 8  # standard units; no training input lies further out, however rare its value
 _BENDS = (3, 1, 0.3, 0.1, 0.02)  # those tried, over the typical target
 _STRAIGHT = 1000  # a bend at so many times the largest target changes nothing
 _HEADROOM = 100  # no skewed prediction exceeds the largest target by more than this factor
-_PILOT_ROWS = 2000
+_LEAST_GAIN = 2  # nats
 
 
 def infer_units(model: "PartialBayes", data: Batches, *, may_skew: bool) -> None:
-    """With ``may_skew`` the likelihood may become a skewed one."""
-    samples = data.samples_by_member()
-    units = _of_inputs(data, samples)
-    kind, shape = type(model.likelihood), data.first_output.shape[3:]
-    outputs = shape[0] if len(shape) == 1 else 1
+    """With ``may_skew`` the likelihood may become a skewed one.
+
+    Units must not change which functions the network can be. So it must begin, or end, with a
+    linear layer; and without a bias there, nothing is subtracted.
+    """
+    samples, (first, last) = data.samples_by_member(), data.ends
+    units = _stacked([_of_inputs(x, first) for x, _ in samples]) if first else {}
+    kind, shape = type(model.likelihood) if last else None, data.first_output.shape[3:]
+    outputs, is_centred = shape[0] if len(shape) == 1 else 1, bool(last and last.has_bias)
     if kind is kinds.HeteroscedasticLikelihood:
-        found = [_standard(y.reshape(-1, shape[-1] // 2), model) for _, y in samples]
+        found = [_standard(y.reshape(-1, shape[-1] // 2), model, is_centred) for _, y in samples]
         units |= {name: values.repeat(1, 2) for name, values in _stacked(found).items()}
         units["is_std"] = torch.arange(shape[-1])[None] >= shape[-1] // 2
-    elif kind in _COUNTS:
+    elif kind in _COUNTS and is_centred:
         means = torch.stack([y.reshape(-1, outputs).double().mean(0) for _, y in samples])
         units |= {"centre": means.clamp_min(0.01).log(), "unit": torch.ones_like(means)}
     elif kind in LOCATIONS:
         targets = [y.reshape(-1, outputs).double() for _, y in samples]
-        found = [_standard(y, model) for y in targets]
-        if may_skew and len(shape) < 2:
+        found = [_standard(y, model, is_centred) for y in targets]
+        if may_skew and is_centred and len(shape) < 2:
             bends = [_bends(x, y) for (x, _), y in zip(samples, targets, strict=True)]
             if torch.stack(bends).isfinite().any():
                 found = [_skewed(y, own, model) for y, own in zip(targets, bends, strict=True)]
@@ -52,27 +58,23 @@ def _stacked(found: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {name: torch.stack([each[name] for each in found]) for name in found[0]}
 
 
-def _of_inputs(data: Batches, samples: list[tuple[Any, Tensor]]) -> dict[str, Tensor]:
-    """Only what goes straight into a layer is known to be a plain number. A linear or recurrent
-    layer gets a scale for each input, and an image gets one in all."""
-    if data.first_layer is None:
-        return {}
-    _, layer, given = data.first_layer
-    found = []
-    for x, _ in samples:
-        (x,) = inputs.leaves(x)
-        has_columns = isinstance(layer, nn.Linear | nn.RNNBase) and x.ndim > 1
-        x = x.reshape(-1, x.shape[-1] if has_columns and given.shape[-1] == x.shape[-1] else 1)
-        std, centre = torch.std_mean(x.double(), 0, correction=0)
-        farthest = torch.maximum(x.amax(0) - centre, centre - x.amin(0))
-        scale = torch.maximum(std, farthest / _FARTHEST)
-        is_constant = x.amax(0) == x.amin(0)
-        scale = torch.where(is_constant, centre.abs().clamp_min(1), scale)
-        found.append({"input_centre": centre, "input_scale": scale})
-    return _stacked(found)
+def _of_inputs(x: Any, first: Layer) -> dict[str, Tensor]:
+    """A linear or recurrent layer gets a scale for each input, and an image gets one in all."""
+    (x,) = inputs.leaves(x)
+    has_columns = issubclass(first.kind, nn.Linear | nn.RNNBase) and x.ndim > 1
+    x = x.reshape(-1, x.shape[-1] if has_columns and first.shape[-1] == x.shape[-1] else 1).double()
+    centre = x.mean(0) * first.has_bias
+    scale = torch.maximum(
+        (x - centre).square().mean(0).sqrt(), (x - centre).abs().amax(0) / _FARTHEST
+    )
+    is_constant = x.amax(0) == x.amin(0)
+    return {
+        "input_centre": centre,
+        "input_scale": scale.where(~is_constant, x[0].abs().clamp_min(1)),
+    }
 
 
-def _standard(y: Tensor, model: "PartialBayes") -> dict[str, Tensor]:
+def _standard(y: Tensor, model: "PartialBayes", is_centred: bool = True) -> dict[str, Tensor]:
     std, centre = torch.std_mean(y.double(), 0, correction=0)
     dtype, is_constant = model.weight_layout.loc.dtype, y.amax(0) == y.amin(0)
     if (~is_constant & (std < 100 * torch.finfo(dtype).eps * centre.abs())).any():
@@ -80,30 +82,27 @@ def _standard(y: Tensor, model: "PartialBayes") -> dict[str, Tensor]:
             f"y varies too little around its mean for {dtype} to resolve; subtract a constant "
             "from it, or call model.double()"
         )
-    tiny = 1e-3 * torch.where(centre == 0, 1, centre.abs())
-    return {"centre": centre, "unit": torch.where(is_constant, tiny, std)}
+    if (~is_constant & (std.log().abs() > math.log(torch.finfo(dtype).max) / 2 - 7)).any():
+        raise FloatingPointError(
+            f"y is too large or too small for its squares in {dtype}; change its units, or call "
+            "model.double()"
+        )
+    unit = std.where(~is_constant, 1e-3 * centre.abs().where(centre != 0, 1))
+    return {"centre": centre * is_centred, "unit": unit if is_centred else unit.hypot(centre)}
 
 
 def _bends(x: Any, y: Tensor) -> Tensor:
-    """For each target, the bend with which a ridge regression explains asinh(y / bend) best; or
+    """For each target, the bend with which the pilot explains asinh(y / bend) best; or
     infinity, if it is signed or gains too little."""
-    some = slice(None, None, len(y) // _PILOT_ROWS + 1)
-    columns, first = y.new_zeros(len(y[some]), 0), inputs.leaves(x)[0]
-    if first.ndim == 2 and len(first) == len(y) and not inputs.is_sparse(first):
-        columns = first[some].double() if first.shape[1] <= len(columns) / 3 else columns
-    y, rows = y[some], len(columns)
-    columns = columns - columns.mean(0)
-    columns = columns / (columns.square().mean(0).sqrt() + 1e-300)
+    may_bend = (y.amin(0) >= -0.05 * y.amax(0)) & ((y != y.amin(0)) & (y != y.amax(0))).any(0)
+    if not may_bend.any():
+        return torch.full_like(y[0], math.inf)
     bends = y.new_tensor([_STRAIGHT, *_BENDS])[:, None] * typical(y)
-    values = torch.asinh(y / bends[:, None])
-    values = values - values.mean(1, keepdim=True)
-    ridge = columns.T @ columns + torch.eye(columns.shape[1]).to(y)
-    errors = values - columns @ torch.linalg.solve(ridge, columns.T) @ values
-    scores = -errors.square().mean(1).log() / 2 - torch.hypot(y, bends[:, None]).log().mean(1)
+    pilot = Pilot(x, y)
+    scores = pilot.fit(torch.asinh(pilot.y / bends[:, None]))[0]
+    scores -= torch.hypot(pilot.y, bends[:, None]).log().sum(1)
     gain, best = (scores - scores[0]).nan_to_num(0, 0, 0).max(0)
-    is_skewed = (gain > 0.01 + 1 / rows) & (y.amin(0) >= -0.05 * y.amax(0))
-    is_skewed &= y.new_tensor([len(column.unique()) for column in y.T]) > 2
-    return torch.where(is_skewed, bends.gather(0, best[None])[0], math.inf)
+    return torch.where(may_bend & (gain > _LEAST_GAIN), bends.gather(0, best[None])[0], math.inf)
 
 
 def typical(y: Tensor) -> Tensor:
@@ -125,7 +124,8 @@ def start_noise(model: "PartialBayes", data: Batches) -> None:
     if type(likelihood) not in LOCATIONS or likelihood.log_scale is None:
         return
     outputs, units = likelihood.log_scale.shape[1], model.weight_layout.units
-    targets = [y.reshape(-1, outputs).double() for _, y in data.samples_by_member()]
+    samples = data.samples_by_member()
+    targets = [y.reshape(-1, outputs).double() for _, y in samples]
     stds = torch.stack([_standard(y, model)["unit"] for y in targets])
     if isinstance(likelihood, kinds.SkewedLikelihood):
         likelihood.typical.copy_(torch.stack([typical(y) for y in targets]))
@@ -133,6 +133,10 @@ def start_noise(model: "PartialBayes", data: Batches) -> None:
         small = [y.abs().masked_fill(y == 0, math.nan).nanquantile(0.1, 0) / 2 for y in targets]
         has_zeros = torch.stack([(y == 0).any(0) for y in targets])
         likelihood.least_bend.copy_(torch.stack(small).nan_to_num(1) * has_zeros)
-        likelihood.log_bend.copy_((units["bend"] / likelihood.typical).log().clamp(-1, 4))
+        likelihood.log_bend.copy_((units["bend"] / likelihood.typical).log().clamp_max(4))
         stds = units["unit"] * torch.hypot(units["bend"], likelihood.typical)
-    likelihood.log_scale.copy_((_FIRST_NOISE * stds).log())
+        bends = units["bend"].expand(len(targets), -1)
+        targets = [torch.asinh(y / bend) for y, bend in zip(targets, bends, strict=True)]
+    pilots = [Pilot(x, y) for (x, _), y in zip(samples, targets, strict=True)]
+    shares = torch.stack([pilot.fit(pilot.y)[1] for pilot in pilots]) / 2
+    likelihood.log_scale.copy_((shares.nan_to_num(1).clamp(*_FIRST_NOISE) * stds).log())

@@ -79,7 +79,7 @@ class Matrices:
         places = torch.arange(size, device=layout.loc.device)
         weights = sum(layout.sizes)
         named = {name: part[0] for name, part in layout.split(places[None, :weights]).items()}
-        blocks = []
+        blocks: list[Tensor] = []
         for name in [name for name, part in named.items() if part.ndim > 1]:
             matrix, bias = named.pop(name).flatten(1), name.replace("weight", "bias")
             if bias in named and named[bias].shape == matrix.shape[:1]:
