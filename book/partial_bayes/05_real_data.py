@@ -468,6 +468,7 @@ def controls(name, split, seed):
         lambda: pb.mlp(X.shape[1], 64, 64, 1),
         fraction=0,
         members=8,
+        inference="mean_field",
         weight_decay=1,
         seed=seed + split,
     ).to(run.device)
@@ -654,7 +655,9 @@ def pixels(images):
 
 
 def trained_on_digits(seed, **settings):
-    model = pb.PartialBayes(cnn, likelihood=pb.CategoricalLikelihood(), seed=seed, **settings)
+    model = pb.PartialBayes(
+        cnn, likelihood=pb.CategoricalLikelihood(), inference="mean_field", seed=seed, **settings
+    )
     options = {"batch_size": 64, "schedule": "cosine", "seed": seed, "progress": False}
     x, y = pixels(digits[:-SPARE]), labels[:-SPARE]
     pb.fit(model.to(run.device), x, y, steps=run.size(quick=5, full=1500), **options)
@@ -792,6 +795,7 @@ def on_co2(seed):
         Forecaster,
         fraction=[*FRACTIONS, 1],
         likelihood=pb.GaussianLikelihood(outputs=12),
+        inference="mean_field",
         weight_decay=1,
         seed=seed,
     ).to(run.device)
@@ -896,6 +900,7 @@ def with_prior(prior, split, seed):
         lambda: pb.mlp(8, 64, 64, 1),
         fraction=[0.1] * 3 + [1],
         prior=PRIORS[prior],
+        inference="mean_field",
         seed=seed + split,
     ).to(run.device)
     options = {"batch_size": 128, "schedule": "cosine", "seed": seed, "progress": False}

@@ -23,7 +23,7 @@ _FARTHEST = 8  # standard units; no training input lies further out, however rar
 _BENDS = (3, 1, 0.3, 0.1, 0.02)  # those tried, over the typical target
 _STRAIGHT = 1000  # a bend at so many times the largest target changes nothing
 _HEADROOM = 100  # no skewed prediction exceeds the largest target by more than this factor
-_LEAST_GAIN = 2  # nats
+_LEAST_GAIN, _AS_GOOD = 2, 10  # nats
 
 
 def infer_units(model: "PartialBayes", data: Batches, *, may_skew: bool) -> None:
@@ -92,8 +92,12 @@ def _standard(y: Tensor, model: "PartialBayes", is_centred: bool = True) -> dict
 
 
 def _bends(x: Any, y: Tensor) -> Tensor:
-    """For each target, the bend with which the pilot explains asinh(y / bend) best; or
-    infinity, if it is signed or gains too little."""
+    """For each target, the mildest bend with which the pilot explains asinh(y / bend) about as
+    well as with any; or infinity, if it is signed or gains too little.
+
+    A sharp bend turns a smooth valley near 0 into a cusp, which a network finds hard. A mild one
+    costs little, since the noise learns a bend of its own.
+    """
     may_bend = (y.amin(0) >= -0.05 * y.amax(0)) & ((y != y.amin(0)) & (y != y.amax(0))).any(0)
     if not may_bend.any():
         return torch.full_like(y[0], math.inf)
@@ -101,8 +105,10 @@ def _bends(x: Any, y: Tensor) -> Tensor:
     pilot = Pilot(x, y)
     scores = pilot.fit(torch.asinh(pilot.y / bends[:, None]))[0]
     scores -= torch.hypot(pilot.y, bends[:, None]).log().sum(1)
-    gain, best = (scores - scores[0]).nan_to_num(0, 0, 0).max(0)
-    return torch.where(may_bend & (gain > _LEAST_GAIN), bends.gather(0, best[None])[0], math.inf)
+    gains = (scores[1:] - scores[0]).nan_to_num(0, 0, 0)
+    is_good = gains > gains.amax(0) - _AS_GOOD
+    mildest = bends[1:].gather(0, is_good.byte().argmax(0, keepdim=True))[0]
+    return mildest.where(may_bend & (gains.amax(0) > _LEAST_GAIN), math.inf)
 
 
 def typical(y: Tensor) -> Tensor:
