@@ -5,6 +5,9 @@ import subprocess
 import sys
 
 NAMES = [
+    "default_call",
+    "method_sizes",
+    "optimisation",
     "ensemble",
     "laplace_torch",
     "compiled",

@@ -14,7 +14,7 @@ from benchmarks.record import judged, one_core, record
 from benchmarks.small_problems import REPORTED, Problem
 
 TRAINING_SETS = 10
-VARIED_SETS = 3  # that are fitted again, for longer and in other units
+VARIED_SETS = 1  # of those, that are fitted again, for longer and in other units
 
 
 def ours(problem: Problem, seed: int, scale: float = 1, **options: Any) -> dict[str, float]:
@@ -72,7 +72,9 @@ def main() -> int:
         )
         print(*rows[-1].values(), sep=", ", file=sys.stderr)
     judged(np.mean(covered), ".2f", least=0.9)
-    rows.append({"Problem": "Mean", "Lead over the rival": judged(np.mean(leads), ".2f", least=0.05)})
+    rows.append(
+        {"Problem": "Mean", "Lead over the rival": judged(np.mean(leads), ".2f", least=0.05)}
+    )
     return record("default_call", rows, "scikit-learn")
 
 

@@ -54,5 +54,7 @@ def classifier(x: Array, y: Array, new: Array, truth: Array) -> Array:
     def score(*arguments: Array) -> float:
         return log_likelihoods(*arguments).mean()
 
-    tuned = [GridSearchCV(m, grid, scoring=score, cv=folds).fit(x, y) for m, grid in searches.items()]
+    tuned = [
+        GridSearchCV(m, grid, scoring=score, cv=folds).fit(x, y) for m, grid in searches.items()
+    ]
     return np.stack([log_likelihoods(model, new, truth) for model in tuned])

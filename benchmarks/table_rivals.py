@@ -8,6 +8,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -96,13 +97,14 @@ def rival(method: Callable[..., Mixture]) -> Callable[..., tuple[Array, ...]]:
     return run
 
 
-def ours(X: Array, y: Array, new: Array, truth: Array) -> tuple[Array, ...]:
-    pred = pb.PBNNRegressor(random_state=0).fit(X, y).predict_distribution(new)
+def ours(X: Array, y: Array, new: Array, truth: Array, **settings: str) -> tuple[Array, ...]:
+    pred = pb.PBNNRegressor(random_state=0, **settings).fit(X, y).predict_distribution(new)
     return tuple(map(torch.Tensor.numpy, (pred.mean, pred.log_prob(truth), pred.cdf(truth))))
 
 
 METHODS = {
     "`PBNNRegressor`": ours,
+    'The same, `"mcmc"`': partial(ours, inference="mcmc"),
     "NGBoost": rival(ngboost),
     "CatBoost": rival(catboost),
     "Gaussian process": rival(gaussian_process),

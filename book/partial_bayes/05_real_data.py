@@ -91,7 +91,8 @@ assert (0.1 + area - same_row.cdf(values)[1:]).abs().max() < 1e-3
 # When we applied the paper's method to {ref}`one real table <concrete>`, it had one noise level for all rows, no rule
 # for when to stop, and no check on its intervals. {class}`~pbnn_core.PBNNRegressor` adds what a table needs, in six
 # steps. The first five have nothing Bayesian in them, and we call them *the recipe*. Each mends one way in which a
-# plain network fails.
+# plain network fails. Steps 3 to 6 are the work of {func}`~pbnn_core.fit`, which {ref}`by default <default-call>` takes them
+# for any network with many rows.
 #
 # ### 1. Inputs that a network can use
 #
@@ -175,8 +176,8 @@ report.glue_figure("ramps", fig)
 # and each holds out a different eighth of the training rows, as in *cross-validation*. Each row then trains seven
 # networks and checks the eighth. The test rows have no part in any of this.
 #
-# A network has two hidden layers of 64 units, or three from 5,000 rows. In a large table all rows train, but to save
-# time a sample of 4,000 does the checking, and stands for the rest in steps 5 and 6.
+# A network has two hidden layers of 64 units, or three from 5,000 rows. In a large table only 4,000 rows are held
+# out, since more would tell no more, and a sample of 4,000 stands for the rest in step 6.
 #
 # ### 4. Training that suits the table
 #
@@ -269,8 +270,8 @@ report.glue_figure("one-input", fig)
 # $$ (table-doubt)
 #
 # The factor $\lambda$ is 1, or less if $v$ would claim over 15% of a typical held-out squared error.
-# {doc}`Chapter 18 <../together/18_what_a_small_posterior_buys>` builds this posterior from scratch, and shows why a
-# random tenth can stand for all the weights.
+# {doc}`Chapter 18 <../together/18_what_a_small_posterior_buys>` builds this posterior from scratch, and compares a
+# random tenth with all the weights, and with a band of constant width.
 #
 # ```{dropdown} How the prior is set
 # Rows like the training rows say nothing about gaps, so they can choose neither $\lambda$ nor the width of the prior.

@@ -1437,13 +1437,14 @@ report.table(pd.DataFrame(reference.score(draws)).rename(columns=WHERE), title=t
 # | You want | Use | It costs, beyond training |
 # |---|---|---|
 # | Intervals for new rows like the old ones | A plain ensemble, with the noise set on held-out rows | Nothing |
-# | A band for the function itself, near the data | `inference="laplace"` on a random subset. | One pass over the data, and $K^2$ numbers a member |
+# | A band for the function itself, near the data | `inference="laplace"`, on all weights if they fit. On even data a constant band does almost as well. | One pass over the data, and $K^2$ numbers a member |
 # | Doubt about unfamiliar inputs, for a network that is trained already | The same, by `condition`. For a classifier start with 1%, and check its log-likelihood. | One pass for each output, and $K^2$ numbers |
 # | Honest intervals in a table's gaps | Laplace with as many weights as fit in memory. Check it on a gap split, since it may still fall short. | The same, with a large $K$ |
 # | The posterior itself, also far from the data | `inference="mcmc"` with `fraction=1`, long paths, and several members | Thousands of passes, and $P$ numbers a draw |
 # | Uncertainty that is learned during training, with no matrix | Mean-field with a prior on the points, and a fraction that you have tuned | Little |
 #
-# Sampling a subset saves memory, but hardly any time, since each step still runs the whole network. And all of this
+# The package's {ref}`default <default-call>` follows this: it samples all weights of a small problem, and otherwise sets the
+# noise on held-out rows and adds a Laplace posterior. Sampling a subset saves memory, but hardly any time, since each step still runs the whole network. And all of this
 # rests on small networks: the largest here has fewer than 15,000 weights.
 
 # %% [markdown]

@@ -44,8 +44,8 @@ class PartialBayes(nn.Module):
         network: A function that builds a module, called once a member, or a module, whose
             weights are every member's start. Its output has rows on the first axis.
         fraction: The share of the P trainable weights that is Bayesian, exactly
-            ``round(fraction * P)`` of them; or a list, one a member. The default is 0.1, or all
-            the weights that ``select`` names.
+            ``round(fraction * P)`` of them; or a list, one a member. The default is all the
+            weights that ``select`` names, or else 0.1; but ``fit`` may then choose another.
         count: The number of Bayesian weights, or a list of them, in place of ``fraction``.
         within: One or more names or patterns of layers or parameters, such as ``"encoder.*"``.
             Only their weights are chosen from, and P is their number.
@@ -58,13 +58,15 @@ class PartialBayes(nn.Module):
             random part; a dict from names to boolean masks or to
             scores (the highest are taken), each shaped like its parameter or ``[members, ...]``;
             or a :class:`LearnedMask`, which trains the networks first.
-        prior: ``GaussianPrior(1.0)`` if not given. A torch distribution may be over one weight,
-            or over the vector of a member's Bayesian weights, in the order of its parameters.
-        likelihood: Gaussian with learned noise if not given.
-        inference: The posterior's family: ``"mean_field"``, an independent Gaussian on each
-            weight, as in the paper; ``"laplace"``, a Gaussian with a full covariance around the
-            trained weights; ``"mcmc"``, draws by HMC; or a subclass of :class:`Posterior`. See
-            :meth:`condition` for the middle two.
+        prior: If not given it is inferred, or else ``GaussianPrior(1.0)``. A torch distribution
+            may be over one weight, or over the vector of a member's Bayesian weights, in the
+            order of its parameters.
+        likelihood: If not given it is inferred, or else Gaussian with learned noise.
+        inference: ``"auto"`` lets the first :func:`fit` or :meth:`condition` choose the posterior,
+            and :ref:`infer what is not given <default-call>`. ``"laplace"``, a Gaussian with a full
+            covariance around the trained weights, and ``"mcmc"``, a sampler's draws, name the
+            posterior and infer the rest. Nothing is inferred with ``"mean_field"``, the paper's
+            independent Gaussian on each weight, or with a subclass of :class:`Posterior`.
         rescale_prior: For ``"laplace"`` and ``"mcmc"``: divide each Bayesian weight's prior
             variance by its probability of being chosen, so that the subset stands for all
             P weights. By default this is done for a random choice and ``"importance"`` alone.
@@ -468,14 +470,16 @@ class PartialBayes(nn.Module):
 
         :func:`fit` calls it. Call it yourself for a network that is trained already, and again
         after any training of your own. The data are given as to :func:`fit`. Layers are in eval
-        mode, and learned noise stays as it is. The time is linear in the rows. The memory does
+        mode. A prior or a noise that is neither given nor found by ``fit`` comes from these same
+        rows. The time is linear in the rows. The memory does
         not grow with them, if ``"mcmc"`` has a ``batch_size`` or a DataLoader. Neither holds for
         a network whose :ref:`rows interact <rows>`.
 
         Args:
-            options: For ``"laplace"``, ``tune_prior=True`` chooses each member's prior std by the
-                marginal likelihood, without moving the weights. For ``"mcmc"``: ``chains`` (2),
-                ``draws`` (200), ``warmup`` (200), ``steps`` (32) and the other options of
+            options: For ``"laplace"``, ``tune_prior`` chooses each member's prior std by the
+                marginal likelihood; by default, if no prior was given. For ``"mcmc"``: ``chains``
+                (2), ``draws`` (200, and 1,000 if those do not mix),
+                ``warmup`` (200), ``steps`` (32) and the other options of
                 :func:`~pbnn_core.samplers.hmc`.
 
         Returns:

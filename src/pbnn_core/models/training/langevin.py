@@ -38,7 +38,7 @@ _STEP = 0.12  # at most
 _ROUGHNESS, _BRAKING = 0.45, 0.01  # the aim for a chain, and how fast its step follows
 _AXES_EVERY = 50
 # The prior stds of the logarithms of an input's scale and of the noise. A layer's is 1.
-_INPUT_SPREAD, _NOISE_SPREAD = 1.5, 2.0
+_INPUT_SPREAD, _NOISE_SPREAD = 1.5, 1.0
 _SCALES_STEP = 0.6  # of the weights' step; a scale moves many weights at once, and not linearly
 
 

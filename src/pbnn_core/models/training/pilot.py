@@ -7,6 +7,7 @@ from pbnn_core.models._batched import inputs
 from pbnn_core.models._batched.inputs import Inputs
 
 _ROWS = 300
+_RESOLUTION = 0.13
 _WIDTHS = (0.3, 0.6, 1.2, 2.5, 5)  # of its kernels, in stds of the inputs
 
 
@@ -20,6 +21,9 @@ class Pilot:
         self.y = y[some]
         x = first[some].reshape(len(self.y), -1).double() if is_table else 0 * self.y
         x = (x - x.mean(0)) / (x.std(0, correction=0) + 1e-300)
+        #: It can pass through a few rows of many inputs whatever their noise, and so cannot tell
+        #: less noise than this share of the targets' std.
+        self.resolution = _RESOLUTION * x.shape[1] ** 2 / len(x)
         distances = torch.cdist(x, x).square() / x.shape[1]
         kernels = torch.stack([(-distances / (2 * width**2)).exp() for width in _WIDTHS])
         self._values, self._vectors = torch.linalg.eigh(kernels)
@@ -34,4 +38,5 @@ class Pilot:
         scores = -(y.shape[-2] * amplitudes.log() + variances.log().sum(2, keepdim=True)) / 2
         score, best = scores.flatten(-3, -2).max(-2, keepdim=True)
         noise = (amplitudes * ratios).flatten(-3, -2).gather(-2, best)
-        return score.squeeze(-2), (noise.squeeze(-2) / y.square().mean(-2)).sqrt()
+        share = (noise.squeeze(-2) / y.square().mean(-2)).sqrt()
+        return score.squeeze(-2), share.clamp_min(self.resolution)

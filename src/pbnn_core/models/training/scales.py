@@ -23,7 +23,8 @@ _FARTHEST = 8  # standard units; no training input lies further out, however rar
 _BENDS = (3, 1, 0.3, 0.1, 0.02)  # those tried, over the typical target
 _STRAIGHT = 1000  # a bend at so many times the largest target changes nothing
 _HEADROOM = 100  # no skewed prediction exceeds the largest target by more than this factor
-_LEAST_GAIN, _AS_GOOD = 2, 10  # nats
+_LEAST_GAIN, _AS_GOOD = 2, 15  # nats
+_NO_NOISE = 0.12  # of the targets' std
 
 
 def infer_units(model: "PartialBayes", data: Batches, *, may_skew: bool) -> None:
@@ -92,23 +93,24 @@ def _standard(y: Tensor, model: "PartialBayes", is_centred: bool = True) -> dict
 
 
 def _bends(x: Any, y: Tensor) -> Tensor:
-    """For each target, the mildest bend with which the pilot explains asinh(y / bend) about as
-    well as with any; or infinity, if it is signed or gains too little.
+    """For each target, the bend with which the pilot explains asinh(y / bend) best; or infinity,
+    if it is signed or gains too little.
 
-    A sharp bend turns a smooth valley near 0 into a cusp, which a network finds hard. A mild one
-    costs little, since the noise learns a bend of its own.
+    A sharp bend turns a smooth valley near 0 into a cusp, which a network finds hard. So targets
+    that show little noise get the mildest bend that is about as good, or none.
     """
     may_bend = (y.amin(0) >= -0.05 * y.amax(0)) & ((y != y.amin(0)) & (y != y.amax(0))).any(0)
     if not may_bend.any():
         return torch.full_like(y[0], math.inf)
     bends = y.new_tensor([_STRAIGHT, *_BENDS])[:, None] * typical(y)
     pilot = Pilot(x, y)
-    scores = pilot.fit(torch.asinh(pilot.y / bends[:, None]))[0]
+    scores, noise = pilot.fit(torch.asinh(pilot.y / bends[:, None]))
     scores -= torch.hypot(pilot.y, bends[:, None]).log().sum(1)
-    gains = (scores[1:] - scores[0]).nan_to_num(0, 0, 0)
-    is_good = gains > gains.amax(0) - _AS_GOOD
-    mildest = bends[1:].gather(0, is_good.byte().argmax(0, keepdim=True))[0]
-    return mildest.where(may_bend & (gains.amax(0) > _LEAST_GAIN), math.inf)
+    gains = (scores - scores[0]).nan_to_num(0, 0, 0)
+    is_good = gains >= gains.amax(0) - _AS_GOOD * (noise[0] < _NO_NOISE)
+    mildest = is_good.byte().argmax(0, keepdim=True)
+    is_bent = may_bend & (mildest[0] > 0) & (gains.amax(0) > _LEAST_GAIN)
+    return bends.gather(0, mildest)[0].where(is_bent, math.inf)
 
 
 def typical(y: Tensor) -> Tensor:
@@ -138,11 +140,13 @@ def start_noise(model: "PartialBayes", data: Batches) -> None:
         # Zeros are as good as rounded: to half of a small target.
         small = [y.abs().masked_fill(y == 0, math.nan).nanquantile(0.1, 0) / 2 for y in targets]
         has_zeros = torch.stack([(y == 0).any(0) for y in targets])
-        likelihood.least_bend.copy_(torch.stack(small).nan_to_num(1) * has_zeros)
+        # And where the outputs can cross 0, the noise must not shrink to nothing there.
+        floor = (units["bend"] / 5).minimum(likelihood.typical)
+        likelihood.least_bend.copy_(floor.maximum(torch.stack(small).nan_to_num(1) * has_zeros))
         likelihood.log_bend.copy_((units["bend"] / likelihood.typical).log().clamp_max(4))
         stds = units["unit"] * torch.hypot(units["bend"], likelihood.typical)
         bends = units["bend"].expand(len(targets), -1)
         targets = [torch.asinh(y / bend) for y, bend in zip(targets, bends, strict=True)]
     pilots = [Pilot(x, y) for (x, _), y in zip(samples, targets, strict=True)]
-    shares = torch.stack([pilot.fit(pilot.y)[1] for pilot in pilots]) / 2
+    shares = torch.stack([(p.fit(p.y)[1] / 2).clamp_min(p.resolution) for p in pilots])
     likelihood.log_scale.copy_((shares.nan_to_num(1).clamp(*_FIRST_NOISE) * stds).log())
