@@ -113,10 +113,13 @@ class Checkpoint:
         if self._path and time.monotonic() - self._saved_at >= SECONDS:
             self._save(self._path, state())
 
-    def finish(self, state: Callable[[], dict[str, Any]]) -> None:
+    def finish(self, state: Callable[[], dict[str, Any]] | None) -> None:
         """A named file goes. One in a sweep's folder stays, as the rest of its run may yet fail."""
         if self._path and self._path.exists():
-            self._path.unlink() if self._named else self._save(self._path, state())
+            if self._named:
+                self._path.unlink()
+            elif state:
+                self._save(self._path, state())
 
     def _save(self, path: Path, state: dict[str, Any]) -> None:
         content = io.BytesIO()

@@ -220,7 +220,7 @@ def _rough_laplace(
 
 def _noise_from_training_rows(model: "PartialBayes", data: Batches, seed: int) -> None:
     """The residuals' own noise is too small. For Gaussian noise, each weight that they have pinned
-    down has used up one of them (MacKay 1992), and that number depends on the noise in turn."""
+    down has used up one of them, and that number depends on the noise in turn."""
     members, likelihood = model.members, model.likelihood
     batches, factor = _sample(data, seed)
     parts = [held_out.whole(*batch, members, data.per_member) for batch in batches]

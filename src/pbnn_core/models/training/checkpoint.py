@@ -72,8 +72,9 @@ class FitCheckpoint:
     def save_if_due(self, progress: Callable[[], dict[str, Any]]) -> None:
         self._file.save_if_due(lambda: progress() | self._of_model())
 
-    def finish(self, progress: Callable[[], dict[str, Any]]) -> None:
-        self._file.finish(lambda: progress() | self._of_model())
+    def finish(self, progress: Callable[[], dict[str, Any]] | None) -> None:
+        """None says that the model has moved on from its last step, as by calibration."""
+        self._file.finish(progress and (lambda: progress() | self._of_model()))
 
     def _of_model(self) -> dict[str, Any]:
         rows = inputs.apply(lambda part: part.detach().clone(), self._data.some_rows(slice(_ROWS)))

@@ -195,9 +195,9 @@ def fit(
         curves = [torch.stack(list(terms.values()), 1)] if terms else []
 
         def so_far() -> dict[str, Any]:
-            place = {"version": 1, "step": end, "seed": resolved}
+            place: dict[str, Any] = {"version": 1, "step": end, "seed": resolved}
             if plan.method != "as given":
-                place |= {"version": _STATE_VERSION, "method": plan.method}  # type: ignore[dict-item]
+                place |= {"version": _STATE_VERSION, "method": plan.method}
             return {
                 "terms": dict(zip(trainer.names, torch.cat(curves).unbind(1), strict=True)),
                 "state": place | trainer.state(),
@@ -224,12 +224,13 @@ def fit(
                         if callback(end, model):
                             break
                     model.train()
-                kept.save_if_due(so_far)
-        progress_made = so_far()
+                if not trainer.is_done:  # a run that resumed from here would go on
+                    kept.save_if_due(so_far)
+        history = History(**so_far())
         trainer.finish(end)
         plan.conclude(resolved, progress)  # with the checkpoint still there, as this may take long
-        kept.finish(lambda: progress_made)
-        return History(**progress_made)
+        kept.finish(so_far if plan.method == "as given" else None)
+        return history
 
 
 def _callback_steps(callback: Any, every: Any, first: int, last: int) -> Sequence[int]:

@@ -1,6 +1,6 @@
 """Sampling all weights together with the prior's scales and the noise, for small data sets.
 
-Each weight is a standard normal times a scale (Neal 1996). Every weight matrix and bias has a
+Each weight is a standard normal times a scale. Every weight matrix and bias has a
 log-normal scale of its own, and so has every input, which lets the data switch an input off.
 
 The sampler is underdamped Langevin dynamics. With position q, momentum p and force F = grad log p:
