@@ -262,20 +262,20 @@ def test_a_member_knows_nothing_of_rows_that_it_gives_no_weight(method):
 
 class Stream(IterableDataset):
     def __iter__(self):
-        return zip(X, Y, strict=True)
+        return zip(*problem(1000, seed=2), strict=True)
 
     def __len__(self):
-        return len(X)
+        return 1000
 
 
 @pytest.mark.parametrize("fits_in_memory", [True, False])
-@pytest.mark.parametrize("dataset", [TensorDataset(X, Y), Stream()])
+@pytest.mark.parametrize("dataset", [TensorDataset(*problem(1000, seed=2)), Stream()])
 def test_a_loader_does_as_well(dataset, fits_in_memory, monkeypatch):
     monkeypatch.setattr(loaders, "_MOST_NUMBERS", 10**6 * fits_in_memory)
     loader = DataLoader(dataset, 25, shuffle=isinstance(dataset, TensorDataset))
     model = fitted(loader, steps=600)
     assert model.inferred["method"] == ("sampling" if fits_in_memory else "held out")
-    assert_honest(model, slack=0.35)
+    assert_honest(model)
 
 
 @pytest.mark.parametrize("size", [1, 7, 64])
