@@ -105,18 +105,18 @@ def pixels(name):
     return [part[:50_000].flatten(1).numpy() for part in parts]
 
 
-def observe(images, rng, likelihood="bernoulli"):
+def observe(images, rng, likelihood="bernoulli", device=run.device):
     """Each pixel black or white afresh, as bytes; or scaled to [-1, 1]."""
     if likelihood == "gaussian":
-        return torch.tensor(images, device=run.device) / 127.5 - 1
+        return torch.tensor(images, device=device) / 127.5 - 1
     noise = rng.bit_generator.random_raw(images.size // 4).view(np.uint16)
     black = noise.reshape(images.shape) < images * np.uint16(257)
-    return torch.from_numpy(black.view(np.uint8)).to(run.device)
+    return torch.from_numpy(black.view(np.uint8)).to(device)
 
 
-def draw_batch(rng, data="mnist", likelihood="bernoulli"):
+def draw_batch(rng, data="mnist", likelihood="bernoulli", device=run.device):
     images = DATA[data][0]
-    return observe(images[rng.integers(len(images), size=BATCH)], rng, likelihood)
+    return observe(images[rng.integers(len(images), size=BATCH)], rng, likelihood, device)
 
 
 def real(y):
@@ -289,6 +289,15 @@ def fast_step(name, encoder, decoder, moments, y, noise, rate):
     descend(encoder, inputs, -G, rate)
 
 
+def draw_turn(rng, latents):
+    """Every step's batch and noise. They are drawn on the CPU, and moved together."""
+    batches, noises = [], []
+    for _ in range(TURN):
+        batches.append(draw_batch(rng, device="cpu"))
+        noises.append(torch.from_numpy(rng.random((2, BATCH, latents), np.float32)))
+    return torch.stack(batches).to(run.device), torch.stack(noises).to(run.device)
+
+
 def fast_training(model, name, seed):
     """A function that trains for the turn that ends at a given step, and the state to save."""
     encoder, decoder = with_state(model.encoder), with_state(model.decoder)
@@ -296,10 +305,9 @@ def fast_training(model, name, seed):
     step = torch.compile(fast_step, fullgraph=True) if run.gives_verdicts else fast_step
 
     def turn(last):
-        rng = np.random.default_rng([seed, last])
-        for rate in adam_rates(last):
-            y, noise = draw_batch(rng), rng.random((2, BATCH, model.latents), np.float32)
-            step(name, encoder, decoder, moments, y, torch.from_numpy(noise).to(run.device), rate)
+        batches, noises = draw_turn(np.random.default_rng([seed, last]), model.latents)
+        for y, noise, rate in zip(batches, noises, adam_rates(last), strict=True):
+            step(name, encoder, decoder, moments, y, noise, rate)
 
     tensors = [tensor for state in encoder + decoder for tensor in state]
     return turn, [torch.nn.ParameterList(tensors), torch.nn.ParameterList([moments])]
@@ -860,7 +868,7 @@ _ = report.claim(
 )
 
 # %% [markdown] tags=["finding"]
-# Here it takes {glue:text}`double-cost` times RLOO's, which is more than we allowed. This ratio depends on the
+# Here it takes {glue:text}`double-cost` times RLOO's, which is too near our limit to call. This ratio depends on the
 # machine and its load: the {doc}`benchmark <../reference/benchmarks>` measures it too.
 
 # %% [markdown]
