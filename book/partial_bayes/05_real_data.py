@@ -558,9 +558,11 @@ report.glue("gap-gain-error", gain.sem() if len(gain) > 1 else 0, ".2f")
 report.glue("gap-coverage", covered["with Laplace"].mean(), ".0%")
 report.glue("gap-plain-coverage", covered["recipe"].mean(), ".0%")
 report.glue("gap-worst", covered["with Laplace"].min(), ".0%")
+too_sure = in_gaps["coverage"]["recipe"] < 0.85
+report.glue("gap-elsewhere", (gain * ~too_sure).abs().max(), ".2f")
 if run.gives_verdicts:
-    assert set(gain.index[gain > 0.01]) == {"concrete", "energy", "yacht"}
-    assert set(in_gaps["coverage"].query("recipe < 0.85").index) == set(gain.index[gain > 0.01])
+    assert set(gain.index[too_sure]) == {"concrete", "energy", "yacht"}
+    assert gain[too_sure].sum() > 0.95 * gain.sum() and gain[too_sure].min() > gain[~too_sure].max()
     assert covered["recipe"].mean() < covered["with Laplace"].mean() < 0.9
     assert covered["with Laplace"].idxmin()[0] == "energy" and gain.min() > -0.01
 
@@ -568,8 +570,8 @@ if run.gives_verdicts:
 # Here the Bayesian weights help, on some tables. They raise the coverage from {glue:text}`gap-plain-coverage` to
 # {glue:text}`gap-coverage` on average, and the log-likelihood by {glue:text}`gap-gain` nats a row. That
 # gain varies so much from table to table that its standard error is {glue:text}`gap-gain-error`, so another table may see none.
-# All of it comes from `concrete`, `energy` and `yacht`, the three tables on which the recipe alone is much too
-# sure. On the other three it is level, or a hair worse. So the posterior is like insurance: it
+# Nearly all of it comes from `concrete`, `energy` and `yacht`, the three tables on which the recipe alone is much too
+# sure. On the other three the score moves by {glue:text}`gap-elsewhere` at most. So the posterior is like insurance: it
 # costs little, and now and then it pays. It is no guarantee. The worst gap, in `energy`, is still covered only
 # {glue:text}`gap-worst` of the time.
 
