@@ -1,5 +1,7 @@
 """The package's long loops are replayed, in silence, and end where eager ones do."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -65,7 +67,8 @@ def test_a_default_fit_is_replayed(against_eager, method, network, options, runs
         assert history.state["method"] == method
         return model.state_dict(), history.terms
 
-    assert against_eager(work) == (runs * ALL_REPLAYED[0], [])
+    descent = math.ceil(0.15 * STEPS) if method == "sampling" else 0  # which is not replayed
+    assert against_eager(work) == (runs * ALL_REPLAYED[0] - descent, [])
 
 
 def test_fit_is_replayed_in_float64(against_eager, float64):

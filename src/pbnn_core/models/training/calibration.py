@@ -94,7 +94,7 @@ class Calibration:
         self._start = held.by_team(self._joined(self._free)) / sizes
         found = np.zeros(self._start.numel())
         if self._free:
-            bounds, options = [(-20, 20)] * len(found), {"maxiter": 30, "gtol": 0.02}
+            bounds, options = [(-20, 20)] * len(found), {"maxiter": 100, "gtol": 0.002}
             found = minimize(self._loss, found, jac=True, bounds=bounds, options=options).x
         self._loss(found)
 
