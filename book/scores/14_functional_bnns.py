@@ -422,7 +422,9 @@ def trained(build, x, y, noise, seed, prior, score, gamma, draws, length, last_l
         objective = pb.FunctionalELBO(prior, noise_std=gamma, estimator=estimator, **where)
     weights = {"select": "last_layer"} if last_layer else {"fraction": 1}
     likelihood = pb.GaussianLikelihood(noise)
-    model = pb.PartialBayes(build, likelihood=likelihood, initial_std=0.02, seed=seed, **weights)
+    model = pb.PartialBayes(
+        build, likelihood=likelihood, inference="mean_field", initial_std=0.02, seed=seed, **weights
+    )
     options = {"steps": round(length * STEPS), "lr": LR, "schedule": "cosine", "progress": False}
     options["samples"] = run.size(quick=10 + draws // 30, full=draws)
     pb.fit(model.to(run.device), x, y, objective=objective, seed=seed, **options)
