@@ -58,6 +58,13 @@ def infer_likelihood(model: "PartialBayes", data: "Batches") -> None:
         set_likelihood(model, "Gaussian", {"outputs": shape[0] if len(shape) == 1 else 1})
 
 
+def laplace_count(model: "PartialBayes") -> int | None:
+    """How many weights a Laplace posterior should take; None if the user has chosen them."""
+    if "subset" not in model.unsaid:
+        return None
+    return min(model.weight_layout.size_of(model.eligible), LAPLACE_WEIGHTS)
+
+
 def set_likelihood(model: "PartialBayes", name: str, options: Mapping[str, Any]) -> None:
     made = _LIKELIHOODS[name](**options)
     model.likelihood = likelihoods.with_member_axis(made, model.members).to(model.weight_layout.loc)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pbnn_core import _random
 from pbnn_core.models import _choices
-from pbnn_core.models.likelihoods import CategoricalLikelihood, GaussianLikelihood
+from pbnn_core.models.likelihoods import GaussianLikelihood
 from pbnn_core.models.likelihoods.base import widened
 from pbnn_core.models.likelihoods.members import curvature
 from pbnn_core.models.posteriors import Laplace, MeanField
@@ -53,8 +53,7 @@ def choose(model: "PartialBayes", data: Batches) -> None:
     data.checked()
     if model.inference == "auto" and not model.needs_kl:
         if type(model.weight_posterior) is MeanField:
-            count = min(model.weight_layout.size_of(model.eligible), _choices.LAPLACE_WEIGHTS)
-            _choices.set_family(model, "laplace", count=count if "subset" in model.unsaid else None)
+            _choices.set_family(model, "laplace", count=_choices.laplace_count(model))
         model.inferred.setdefault("was_trained", True)
 
 
@@ -180,10 +179,9 @@ def _laplace_on_a_sample(
 ) -> Tensor:
     """Gives each member's prior std."""
     likelihood, directions, widths = model.likelihood, None, None
-    is_label = type(likelihood) is CategoricalLikelihood and data.first_output.ndim == 4
     if isinstance(likelihood, calibration.CalibratesItself):
         directions = likelihood.directions
-    elif is_label and data.first_output.shape[3] > _FEW_CLASSES:
+    elif data.has_one_label and data.first_output.shape[3] > _FEW_CLASSES:
         stream = _random.generator(seed, posterior.member.device)
         directions = functools.partial(random_direction, generator=stream)
     if isinstance(model.prior, SparseInputs):

@@ -20,6 +20,7 @@ from pbnn_core import _checks, _random
 from pbnn_core.models._batched import inputs
 from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models._batched.rows import Ends, Probe
+from pbnn_core.models.likelihoods import CategoricalLikelihood
 from pbnn_core.models.likelihoods.members import check_members_are_apart
 
 if TYPE_CHECKING:
@@ -73,6 +74,11 @@ class _Data:
                 "may need batch_first=True"
             )
         return output
+
+    @property
+    def has_one_label(self) -> bool:
+        """Whether a row's outputs are the logits of a single class label."""
+        return type(self.model.likelihood) is CategoricalLikelihood and self.first_output.ndim == 4
 
     @functools.cached_property
     def ends(self) -> Ends:

@@ -24,7 +24,7 @@ SAMPLED_ROWS = 2500
 # A step of the sampler takes all rows: these bound rows times weights, and times activations.
 _SAMPLED_PRODUCTS, _SAMPLED_ACTIVATIONS = 2**24, 2**20
 # Beyond these, a Laplace posterior is too slow to be chosen unasked.
-_LAPLACE_OUTPUTS, _LAPLACE_WEIGHTS = 100, 3000
+_AFFORDABLE_OUTPUTS, _AFFORDABLE_WEIGHTS = 100, 3000
 _LARGE = 10**6  # weights
 
 
@@ -88,13 +88,11 @@ def infer_units(model: "PartialBayes", data: Batches) -> None:
 
 def choose_family(model: "PartialBayes", data: Batches) -> None:
     """A Laplace posterior, where that is affordable."""
-    layout, count = model.weight_layout, None
-    if "subset" in model.unsaid:
-        count = min(layout.size_of(model.eligible), _choices.LAPLACE_WEIGHTS)
-    output = data.first_output
-    is_affordable = data.probe.is_independent and (count or max(layout.counts)) <= _LAPLACE_WEIGHTS
-    is_label = type(model.likelihood) is CategoricalLikelihood and output.ndim == 4
-    is_affordable &= is_label or output.shape[3:].numel() <= _LAPLACE_OUTPUTS
+    layout, count, output = model.weight_layout, _choices.laplace_count(model), data.first_output
+    is_affordable = (
+        data.probe.is_independent and (count or max(layout.counts)) <= _AFFORDABLE_WEIGHTS
+    )
+    is_affordable &= data.has_one_label or output.shape[3:].numel() <= _AFFORDABLE_OUTPUTS
     if is_affordable or model.needs_conditioning:
         _choices.set_family(model, "laplace", count=count)
     else:
