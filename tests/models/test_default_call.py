@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import pbnn_core as pb
 from pbnn_core import metrics
+from pbnn_core.models import loaders
 from pbnn_core.models.likelihoods import SkewedLikelihood, with_member_axis
-from pbnn_core.models.training import held_out, loaders, methods
+from pbnn_core.models.training import held_out, methods
 
 #: Options of fit that lead a small problem to each method.
 METHODS = {"sampling": {"steps": 600}, "held out": {"steps": 300, "batch_size": 64}}

@@ -18,8 +18,8 @@ from pbnn_core.models.posteriors import FAMILIES
 from pbnn_core.models.selection import rules
 
 if TYPE_CHECKING:
+    from pbnn_core.models.batches import Batches
     from pbnn_core.models.partial_bayes import PartialBayes
-    from pbnn_core.models.training.batches import Batches
 
 #: The most weights of a member that a Laplace posterior takes, unless it is given more.
 LAPLACE_WEIGHTS = 1000

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pbnn_core import _random
 from pbnn_core.models import _choices
+from pbnn_core.models.batches import Batch, Batches, LoaderBatches, TensorBatches
 from pbnn_core.models.likelihoods import GaussianLikelihood
 from pbnn_core.models.likelihoods.base import widened
 from pbnn_core.models.likelihoods.members import curvature
@@ -18,7 +19,6 @@ from pbnn_core.models.posteriors.conditioned import Conditioned
 from pbnn_core.models.priors import GaussianPrior, SparseInputs
 from pbnn_core.models.selection import importance
 from pbnn_core.models.training import calibration, held_out, scales
-from pbnn_core.models.training.batches import Batch, Batches, LoaderBatches, TensorBatches
 from pbnn_core.models.training.held_out import HeldOut
 
 if TYPE_CHECKING:

@@ -11,12 +11,12 @@ from pbnn_core import _checks, _cuda_graph, _random, samplers
 from pbnn_core.models._batched import chunks, inputs
 from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models._batched.layout import Layout
+from pbnn_core.models.batches import TensorBatches
 from pbnn_core.models.likelihoods import log_prob_of_rows
 from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.posteriors.samples import Padding, Samples, mixing, with_gradient_alone
 from pbnn_core.models.predictive import Predictive
 from pbnn_core.models.training import fused_force
-from pbnn_core.models.training.batches import TensorBatches
 
 
 class HMCReference:

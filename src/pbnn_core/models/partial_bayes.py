@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pbnn_core import _checks, _random
-from pbnn_core.models import _bayesian_state, _choices, _conditioning, _saving, _start
+from pbnn_core.models import _bayesian_state, _choices, _conditioning, _saving, _start, batches
 from pbnn_core.models._batched import chunks, hooks, inputs, precision
 from pbnn_core.models._batched.forward import BatchedNetwork
 from pbnn_core.models._batched.inputs import Inputs
@@ -30,7 +30,6 @@ from pbnn_core.models.posteriors.conditioned import Conditioned
 from pbnn_core.models.predictive import Predictive
 from pbnn_core.models.priors import GaussianPrior, ScaleMixturePrior, SparseInputs, as_prior
 from pbnn_core.models.selection import rules
-from pbnn_core.models.training import batches
 
 
 class PartialBayes(nn.Module):

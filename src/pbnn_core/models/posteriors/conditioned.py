@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from pbnn_core.models.batches import Batches
 from pbnn_core.models.posteriors.base import Posterior
-from pbnn_core.models.training.batches import Batches
 
 if TYPE_CHECKING:
     from pbnn_core.models.partial_bayes import PartialBayes

@@ -18,10 +18,10 @@ from torch import Tensor
 from pbnn_core import _progress
 from pbnn_core.models._batched import inputs, jacobian
 from pbnn_core.models._batched.layout import Layout
+from pbnn_core.models.batches import Batch, Batches
 from pbnn_core.models.likelihoods import members
 from pbnn_core.models.posteriors.conditioned import Conditioned
 from pbnn_core.models.priors import GaussianPrior
-from pbnn_core.models.training.batches import Batch, Batches
 
 if TYPE_CHECKING:
     from pbnn_core.models.partial_bayes import PartialBayes

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from pbnn_core import _checks, _random, samplers
 from pbnn_core.models._batched import jacobian
+from pbnn_core.models.batches import Batches, TensorBatches
 from pbnn_core.models.posteriors.conditioned import Conditioned
 from pbnn_core.models.predictive import Predictive, mean_of
 from pbnn_core.models.priors import Prior
-from pbnn_core.models.training.batches import Batches, TensorBatches
 
 if TYPE_CHECKING:
     from pbnn_core.models.partial_bayes import PartialBayes

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from pbnn_core import _random
+from pbnn_core.models.batches import Batches
 from pbnn_core.models.posteriors.laplace import weighted_jacobians
-from pbnn_core.models.training.batches import Batches
 
 if TYPE_CHECKING:
     from pbnn_core.models.partial_bayes import PartialBayes

@@ -13,12 +13,12 @@ from pbnn_core.estimators import DoubleCV, Estimator
 from pbnn_core.models import _choices
 from pbnn_core.models._batched import inputs
 from pbnn_core.models._batched.inputs import Inputs
+from pbnn_core.models.batches import TensorBatches
 from pbnn_core.models.objectives import negative_elbo
 from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.priors import GaussianPrior
 from pbnn_core.models.selection import rules
 from pbnn_core.models.training import methods
-from pbnn_core.models.training.batches import TensorBatches
 from pbnn_core.models.training.fit import fit
 
 # Adam moves every parameter at one rate. Log stds and logits have further to go than weights, and

@@ -14,8 +14,8 @@ from pbnn_core import _random
 from pbnn_core._checkpoint import Checkpoint, read
 from pbnn_core.models._batched import inputs
 from pbnn_core.models._batched.inputs import Inputs
+from pbnn_core.models.batches import Batches
 from pbnn_core.models.partial_bayes import PartialBayes
-from pbnn_core.models.training.batches import Batches
 
 _CAUSES = {
     "output": "network",

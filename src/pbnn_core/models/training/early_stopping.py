@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from pbnn_core import _cuda_graph, _random
+from pbnn_core.models.batches import Batch, Batches
 from pbnn_core.models.objectives import negative_elbo
 from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.posteriors.conditioned import Conditioned
 from pbnn_core.models.priors import SparseInputs
 from pbnn_core.models.training import calibration
-from pbnn_core.models.training.batches import Batch, Batches
 from pbnn_core.models.training.held_out import HeldOut
 from pbnn_core.models.training.soap import MEAN_DECAY, SQUARE_DECAY, Matrices, Soap
 from pbnn_core.models.training.trainer import Trainer, overwrite

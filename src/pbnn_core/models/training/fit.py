@@ -14,8 +14,8 @@ from torch import Tensor
 from pbnn_core import _checks, _progress, _random
 from pbnn_core.models import _choices
 from pbnn_core.models._batched.inputs import Inputs
+from pbnn_core.models.batches import for_model
 from pbnn_core.models.partial_bayes import PartialBayes
-from pbnn_core.models.training.batches import for_model
 from pbnn_core.models.training.checkpoint import FitCheckpoint, infers_nothing
 from pbnn_core.models.training.plan import Plan, Request
 from pbnn_core.models.training.step import Objective

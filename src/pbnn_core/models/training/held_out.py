@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from pbnn_core import _random
+from pbnn_core.models import loaders
 from pbnn_core.models._batched import inputs
 from pbnn_core.models._batched.inputs import Inputs
-from pbnn_core.models.training import loaders
-from pbnn_core.models.training.batches import Batches, LoaderBatches, TensorBatches
+from pbnn_core.models.batches import Batches, LoaderBatches, TensorBatches
 
 if TYPE_CHECKING:
     from pbnn_core.models.partial_bayes import PartialBayes

@@ -19,10 +19,10 @@ import torch
 from torch import Tensor
 
 from pbnn_core import _cuda_graph, _random
+from pbnn_core.models.batches import Batch, TensorBatches
 from pbnn_core.models.objectives import negative_elbo
 from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.posteriors import samples
-from pbnn_core.models.training.batches import Batch, TensorBatches
 from pbnn_core.models.training.soap import Matrices, Soap
 from pbnn_core.models.training.trainer import Trainer, overwrite
 

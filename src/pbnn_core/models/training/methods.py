@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from pbnn_core.models import _choices
+from pbnn_core.models import _choices, loaders
 from pbnn_core.models._batched import inputs
+from pbnn_core.models.batches import Batches, LoaderBatches, TensorBatches
 from pbnn_core.models.likelihoods import CategoricalLikelihood, GaussianLikelihood
 from pbnn_core.models.priors import GaussianPrior, SparseInputs
-from pbnn_core.models.training import loaders, scales
-from pbnn_core.models.training.batches import Batches, LoaderBatches, TensorBatches
+from pbnn_core.models.training import scales
 
 if TYPE_CHECKING:
     from pbnn_core.models.partial_bayes import PartialBayes

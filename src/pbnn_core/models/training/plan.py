@@ -10,11 +10,11 @@ import torch
 from pbnn_core import _checks
 from pbnn_core.models import _conditioning
 from pbnn_core.models._batched import inputs
+from pbnn_core.models.batches import Batches, TensorBatches
 from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.posteriors import Laplace, Samples, samples
 from pbnn_core.models.posteriors.conditioned import Conditioned
 from pbnn_core.models.training import early_stopping, held_out, langevin, methods
-from pbnn_core.models.training.batches import Batches, TensorBatches
 from pbnn_core.models.training.checkpoint import INFERS_NOTHING
 from pbnn_core.models.training.step import Adam, Objective
 from pbnn_core.models.training.trainer import Trainer

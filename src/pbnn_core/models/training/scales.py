@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from pbnn_core.models import likelihoods as kinds
 from pbnn_core.models._batched import inputs
 from pbnn_core.models._batched.rows import Layer
-from pbnn_core.models.training.batches import Batches
+from pbnn_core.models.batches import Batches
 from pbnn_core.models.training.pilot import Pilot
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from pbnn_core import _cuda_graph, _random
+from pbnn_core.models.batches import Batch, Batches, TensorBatches
 from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.training import fused_mlp
-from pbnn_core.models.training.batches import Batch, Batches, TensorBatches
 from pbnn_core.models.training.trainer import Trainer
 
 Objective = Callable[..., Mapping[str, Tensor]]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pbnn_core.models.training.batches import Batch
+from pbnn_core.models.batches import Batch
 
 
 class Trainer:

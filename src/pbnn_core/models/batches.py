@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import count, islice
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,23 +18,35 @@ from torch.utils.data import (
 
 from pbnn_core import _checks, _random
 from pbnn_core.models._batched import inputs
+from pbnn_core.models._batched.forward import BatchedNetwork
 from pbnn_core.models._batched.inputs import Inputs
+from pbnn_core.models._batched.layout import Layout
 from pbnn_core.models._batched.rows import Ends, Probe
 from pbnn_core.models.likelihoods import CategoricalLikelihood
 from pbnn_core.models.likelihoods.members import check_members_are_apart
 
-if TYPE_CHECKING:
-    from pbnn_core.models.partial_bayes import PartialBayes
-
 Batch = tuple[Inputs, Tensor, Tensor | None]
 _SAMPLE_NUMBERS = 2**24  # in the rows that stand for a data set
+
+
+class Model(Protocol):
+    """What the data ask of a ``PartialBayes``."""
+
+    batched_network: BatchedNetwork
+    weight_layout: Layout
+    likelihood: Any
+
+    @property
+    def members(self) -> int: ...
+
+    def predict(self, x: Inputs, *, use_means: bool, seed: int) -> Any: ...
 
 
 class _Data:
     per_member = False
     _has_labels = False  # whether the targets came among the inputs
 
-    def __init__(self, model: "PartialBayes") -> None:
+    def __init__(self, model: Model) -> None:
         self.model, self._network, self._layout = model, model.batched_network, model.weight_layout
 
     def _prepared(self, x: Inputs, y: Any) -> tuple[Inputs, Tensor]:
@@ -122,7 +134,7 @@ class TensorBatches(_Data):
 
     def __init__(
         self,
-        model: "PartialBayes",
+        model: Model,
         x: Inputs,
         y: Any,
         weights: Any = None,
@@ -243,7 +255,7 @@ class TensorBatches(_Data):
 class LoaderBatches(_Data):
     """A DataLoader's batches, pass after pass. Its size is the rows of targets in one pass."""
 
-    def __init__(self, model: "PartialBayes", loader: DataLoader[Any], size: int = 0) -> None:
+    def __init__(self, model: Model, loader: DataLoader[Any], size: int = 0) -> None:
         """A ``size`` spares reading the loader to count its rows."""
         super().__init__(model)
         self.loader = loader
@@ -338,7 +350,7 @@ Batches = TensorBatches | LoaderBatches
 
 
 def for_model(
-    model: "PartialBayes", x: Inputs, y: Any, weights: Any, batch_size: int | None, per_member: bool
+    model: Model, x: Inputs, y: Any, weights: Any, batch_size: int | None, per_member: bool
 ) -> Batches:
     """They are yet to be checked, since the likelihood may depend on them."""
     if not isinstance(x, DataLoader):

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from pbnn_core import _random
 from pbnn_core.models._batched import inputs
-from pbnn_core.models.training.batches import Batch, Batches, LoaderBatches, TensorBatches
+from pbnn_core.models.batches import Batch, Batches, LoaderBatches, TensorBatches
 
 _MOST_NUMBERS = 2**26  # in a data set that is read into memory
 _MOST_BATCHES = 64  # that are held out
