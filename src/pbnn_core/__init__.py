@@ -6,6 +6,7 @@ Importing the package loads torch and numpy only; the rest loads on first use.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from pbnn_core.models.functional_elbo import FunctionalELBO
 from pbnn_core.models.gaussian_process import GaussianProcess
 from pbnn_core.models.hmc_reference import HMCReference
 from pbnn_core.models.likelihoods import (
@@ -19,7 +20,6 @@ from pbnn_core.models.likelihoods import (
     StudentTLikelihood,
 )
 from pbnn_core.models.networks import mlp
-from pbnn_core.models.objectives import FunctionalELBO
 from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.posteriors import Posterior
 from pbnn_core.models.predictive import Predictive

@@ -8,6 +8,7 @@ from scipy import stats
 
 from pbnn_core import FunctionalELBO, bandits
 from pbnn_core.bandits import _methods, _problems, _snapshot
+from pbnn_core.models.functional_elbo import gaussian_prior_kl
 
 AGENTS = {"linear": bandits.LinearPosterior(), "gp": bandits.MultitaskGP(every=40, steps=5)} | {
     method: bandits.Neural(
@@ -56,7 +57,7 @@ def test_the_gp_agent_uses_the_exact_posterior(float64):
     y = problem.rewards[np.arange(20), arms]
     pairs = np.column_stack([problem.contexts / agent._context_scale, arms])
     exact = agent._gp.posterior(pairs, (y - y.mean()) / y.std(), [[0.3, 1, 0], [0.3, 1, 1]])
-    torch.testing.assert_close(agent._posterior(torch.tensor([[0.3, 1]])), exact)
+    torch.testing.assert_close([*map(torch.tensor, agent._moments(np.array([[0.3, 1]])))], exact)
 
 
 def test_the_wheel():
@@ -129,25 +130,37 @@ def explorer_after(problem, method, **options):
     rewards = problem.rewards[np.arange(len(arms)), arms]
     x = torch.tensor(problem.contexts / agent._context_scale)
     y = torch.tensor(np.column_stack([arms, (rewards - rewards.mean()) / rewards.std()]))
-    return agent._team.explorer, x, y
+    return agent._explorer, x, y
+
+
+def test_the_laplace_agent_learns_from_the_played_arms_alone_with_its_trained_noise(float64):
+    explorer, x, y = explorer_after(sides(20), "laplace", fraction=0.5, members=1)
+    model, network = explorer.model, explorer.network()
+    means = {name: mean[0] for name, (mean, _) in model.posterior().items()}
+    std = torch.cat([std.flatten() for _, std in model.posterior().values()])
+
+    def played(weights):
+        return torch.func.functional_call(network, weights, x)[range(20), y[:, 0].long()]
+
+    J = torch.cat([each.flatten(1) for each in torch.func.jacrev(played)(means).values()], 1)
+    J, prior_variance = J[:, std > 0], 9 * len(std) / (std > 0).sum()
+    precision = J.T @ J / model.likelihood.std**2 + torch.eye(J.shape[1]) / prior_variance
+    torch.testing.assert_close(std[std > 0] ** 2, precision.inverse().diag())
+    assert abs(model.likelihood.std.log()) < 0.01  # six steps of 0.001, and not inferred anew
+    assert model.likelihood.log_scale.requires_grad
 
 
 def test_the_laplace_agent_draws_from_the_posterior_of_condition(float64):
-    explorer, x, y = explorer_after(sides(20), "laplace", fraction=0.5)
-    explorer.model.likelihood.requires_grad_(False)  # or condition would infer the noise anew
-    explorer.model.condition(x, y)
-    for ours, root in zip(explorer.roots, explorer.model.weight_posterior.roots(), strict=True):
-        np.testing.assert_allclose(np.linalg.eigvalsh(ours @ ours.T), root.svd().S.flip(0) ** 2)
-    expected = explorer.model(x[:1], 20_000)[:, 1, 0].numpy()
-    rng = np.random.default_rng(0)
-    drawn = np.vstack([explorer.draw(1, x[:1].numpy(), rng) for _ in range(2000)])
-    assert_same_distribution(drawn, expected)
+    explorer, x, _ = explorer_after(sides(20), "laplace", fraction=0.5)
+    model, zero = explorer.model, torch.zeros(sum(explorer.model.bayesian_counts))
+    expected = model(x[:1], 20_000)[:, 1, 0].numpy()
+    deviations = model.weight_posterior.draw(zero, 2000, None).numpy()
+    drawn = [explorer.snapshot.linearised(slice(3), x[:1].numpy(), d)[1] for d in deviations]
+    assert_same_distribution(np.vstack(drawn), expected)
 
 
 def test_the_laplace_agent_plays_the_average_of_its_members_draws(float64):
-    explorer, x, y = explorer_after(sides(20), "laplace", fraction=0.5, steps=100, lr=0.01)
-    explorer.model.likelihood.requires_grad_(False)  # or condition would infer the noise anew
-    explorer.model.condition(x, y)
+    explorer, x, _ = explorer_after(sides(20), "laplace", fraction=0.5, steps=100, lr=0.01)
     drawn, rng = explorer.model(x, 10_000), np.random.default_rng(0)
     by_the_average = drawn.mean(1).argmax(-1).double().mean(0)
     by_one_member = drawn.argmax(-1).double().mean((0, 1))
@@ -162,11 +175,10 @@ def test_a_round_draws_as_the_model_does(float64, method):
     explorer, x, _ = explorer_after(sides(20), method, fraction=1, members=2)
     with torch.no_grad():
         explorer.model.weight_posterior.log_std.uniform_(-3, -1)
-        stds = [std for _, std in explorer.model.posterior().values()]
-        explorer.variances = _snapshot.joined(std**2 for std in stds)
+        explorer.snapshot = _snapshot.Snapshot(explorer.model)
         expected = explorer.model.train()(x[:1], 4000)[:, 1, 0].numpy()
     rng = np.random.default_rng(0)
-    drawn = np.vstack([explorer.draw(1, x[:1].numpy(), rng) for _ in range(2000)])
+    drawn = np.vstack([explorer.draw(1, x[:1].numpy(), rng)[0] for _ in range(2000)])
     assert_same_distribution(drawn, expected)
 
 
@@ -194,13 +206,14 @@ def test_the_neural_linear_head_is_the_linear_agent(float64):
         assert np.allclose(getattr(explorer.heads[0], name), getattr(plain, name))
 
 
-def test_the_functional_agent_has_the_gradient_of_the_functional_elbo(float64):
+def test_a_prior_for_each_trial_has_the_gradient_of_the_functional_elbo(float64):
     explorer, x, y = explorer_after(sides(20), "fbnn", samples=10, prior_steps=1)
-    pairs, values = torch.cat([x, y[:, :1]], 1)[:6], torch.randn(1, 30, 6, requires_grad=True)
-    elbo = FunctionalELBO(explorer.priors[0], measure=(0, 1))
-    ours = explorer.kl(values, pairs[None], torch.Generator().manual_seed(0))
+    pairs, values = torch.cat([x, y[:, :1]], 1)[:6], torch.randn(2, 30, 6, requires_grad=True)
+    elbo, K = FunctionalELBO(explorer.priors[0], measure=(0, 1)), explorer.priors[0].kernel
+    priors = torch.stack([K(pairs, pairs), torch.eye(6)])
+    ours = gaussian_prior_kl(values, priors, 0.01, None, torch.Generator().manual_seed(0))
     theirs = elbo.kl(values, pairs, torch.Generator().manual_seed(0))
-    torch.testing.assert_close(*(torch.autograd.grad(kl.sum(), values) for kl in (ours, theirs)))
+    torch.testing.assert_close(*(torch.autograd.grad(kl[0], values) for kl in (ours, theirs)))
 
 
 @pytest.mark.parametrize("name", AGENTS)

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor, nn
 
 from pbnn_core import _checks, _pairwise, kernels
-from pbnn_core.bandits._refitting import Refitting
-from pbnn_core.models.gaussian_process import GaussianProcess, cholesky
+from pbnn_core.bandits._agent import Refitting
+from pbnn_core.models.gaussian_process import GaussianProcess
 
 
 class _ContextsAndArms(kernels.Kernel):
@@ -18,21 +18,24 @@ class _ContextsAndArms(kernels.Kernel):
         self.contexts = kernels.Matern(scales) + kernels.Linear(scales, variance=0.3)
         self.embedding = nn.Parameter(0.5 * torch.randn(arms, 5, dtype=torch.float64))
 
-    def between_arms(self) -> Tensor:
-        return _pairwise.rbf(2 * _pairwise.squared_distances(self.embedding, self.embedding))
-
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
-        arms = self.between_arms()[a[:, -1].long()].index_select(1, b[:, -1].long())
+        between = _pairwise.rbf(2 * _pairwise.squared_distances(self.embedding, self.embedding))
+        arms = between[a[:, -1].long()].index_select(1, b[:, -1].long())
         return self.contexts(a[:, :-1], b[:, :-1]) * arms
 
 
-def multitask_prior(size: int, arms: int, device: torch.device) -> GaussianProcess:
-    return GaussianProcess(_ContextsAndArms(size, arms), noise_std=0.5).to(device)
+class MultitaskPrior(GaussianProcess):
+    def __init__(self, size: int, arms: int) -> None:
+        super().__init__(_ContextsAndArms(size, arms), noise_std=0.5)
+
+    def tune(self, table: Tensor, rows: int, steps: int) -> None:
+        self.fit(*_some_rounds(table, rows), steps=steps, progress=False)
 
 
-def tune(gp: GaussianProcess, pairs: Tensor, rewards: Tensor, rows: int, steps: int) -> None:
-    chosen = torch.randperm(len(pairs), device=pairs.device)[:rows]
-    gp.fit(pairs[chosen], rewards[chosen], steps=steps, progress=False)
+def _some_rounds(table: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """Their pairs of a context and an arm, and their rewards."""
+    rows = table[torch.randperm(len(table), device=table.device)[:most]]
+    return rows[:, :-1], rows[:, -1]
 
 
 class MultitaskGP(Refitting):
@@ -66,34 +69,19 @@ class MultitaskGP(Refitting):
 
     def reset(self, context_size: int, arms: int, rng: np.random.Generator) -> None:
         super().reset(context_size, arms, rng)
-        self._gp = multitask_prior(context_size, arms, self.device)
+        self._gp = MultitaskPrior(context_size, arms).to(self.device)
 
-    def _refit(self, pairs: Tensor, rewards: Tensor) -> None:
-        tune(self._gp, pairs, rewards, self.batch_size, self.steps)
+    def _refit(self, table: Tensor) -> None:
+        self._gp.tune(table, self.batch_size, self.steps)
+        self._posterior = self._gp.given(*_some_rounds(table, self.memory))
         self._last: tuple[np.ndarray, list[np.ndarray]] | None = None
-        rows = torch.randperm(len(pairs), device=pairs.device)[: self.memory]
-        pairs, rewards, kernel = pairs[rows].double(), rewards[rows].double(), self._gp.kernel
-        assert isinstance(kernel, _ContextsAndArms)
-        with torch.no_grad():
-            self._root = cholesky(self._gp.noisy_covariance(pairs))
-            self._whitened = torch.linalg.solve_triangular(
-                self._root, rewards[:, None], upper=False
-            )
-            self._kernel, self._between = kernel.contexts, kernel.between_arms()
-            self._contexts, self._to_arms = pairs[:, :-1], self._between[pairs[:, -1].long()]
 
-    def _posterior(self, context: Tensor) -> tuple[Tensor, Tensor]:
-        context = context.double()
-        similar = self._kernel(context, torch.cat([context, self._contexts])).T
-        cross = torch.linalg.solve_triangular(self._root, similar[1:] * self._to_arms, upper=False)
-        return (self._whitened.T @ cross)[0], similar[0] * self._between - cross.T @ cross
-
-    @torch.no_grad()
     def _moments(self, context: np.ndarray) -> list[np.ndarray]:
-        """A round asks twice, for the best guess and for the draw."""
+        """Of the arms' rewards. A round asks twice, for the best guess and for the draw."""
         if self._last is None or not np.array_equal(self._last[0], context):
-            parts = self._posterior(torch.tensor(context, device=self.device))
-            self._last = context, [part.cpu().numpy() for part in parts]
+            pairs = np.column_stack([context.repeat(self.arms, 0), range(self.arms)])
+            moments = self._posterior(torch.tensor(pairs, device=self.device))
+            self._last = context, [moment.cpu().numpy() for moment in moments]
         return self._last[1]
 
     def _best_guess(self, context: np.ndarray) -> int:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pbnn_core import _checks
-from pbnn_core.bandits._play import Agent
+from pbnn_core.bandits._agent import Agent
 
 
 class LinearPosterior(Agent):
@@ -51,3 +51,16 @@ class LinearPosterior(Agent):
         self._covariance[arm] -= np.outer(gain, gain) / spread
         self._shape[arm] += 1 / 2
         self._scale[arm] += surprise**2 / spread / 2
+
+    def regress(self, contexts: np.ndarray, arms: np.ndarray, rewards: np.ndarray) -> None:
+        """After a reset: what an update with each of these rounds would give, at once.
+
+        :meta private:
+        """
+        rows = np.column_stack([contexts, np.ones(len(contexts))])
+        for arm in range(self.arms):
+            X, y = rows[arms == arm], rewards[arms == arm]
+            self._covariance[arm] = np.linalg.inv(X.T @ X + self.precision * np.eye(X.shape[1]))
+            self._mean[arm] = self._covariance[arm] @ (X.T @ y)
+            self._shape[arm] += len(y) / 2
+            self._scale[arm] += y @ (y - X @ self._mean[arm]) / 2

@@ -1,24 +1,16 @@
 """The neural agent: a method of exploring, on a schedule of refits."""
 
 from collections.abc import Sequence
-from typing import Self
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pbnn_core import _checks
-from pbnn_core.bandits._methods import METHODS, Greedy
-from pbnn_core.bandits._refitting import Refitting
-
-
-class _Team:
-    """What the copies of an agent share, so that their networks train as one batch."""
-
-    explorer: Greedy
-
-    def __init__(self, size: int) -> None:
-        self.size = size
+from pbnn_core.bandits._agent import Refitting
+from pbnn_core.bandits._methods import METHODS
 
 
 class Neural(Refitting):
@@ -66,42 +58,48 @@ class Neural(Refitting):
     ) -> None:
         super().__init__(every, device)
         _checks.one_of("method", method, METHODS)
-        usual = METHODS[method]
         self.method, self.hidden = method, [_checks.count("each hidden width", w) for w in hidden]
-        self.fraction = _checks.share("fraction", usual.fraction if fraction is None else fraction)
-        self.most_weights = usual.most_weights if fraction is None else None
-        self.members = _checks.count("members", usual.members if members is None else members)
-        samples = usual.samples if samples is None else samples
-        self.samples = _checks.count("samples", samples, usual.fewest_samples)
         self.steps, self.lr = _checks.count("steps", steps), _checks.positive("lr", lr)
         self.batch_size = _checks.count("batch_size", batch_size)
         self.prior_steps = _checks.count("prior_steps", prior_steps)
-        self._team, self._trial = _Team(1), 0
-        if not self.hidden or (usual.needs_bayesian_weights and not self.fraction):
+        if not self.hidden or (fraction == 0 and method in ("parameter noise", "laplace", "fbnn")):
             raise ValueError(f"{method} needs a hidden layer, and Bayesian weights if it draws any")
+        given: dict[str, Any] = {}
+        if fraction is not None:
+            given |= {"fraction": _checks.share("fraction", fraction), "most_weights": None}
+        if members is not None:
+            given["members"] = _checks.count("members", members)
+        if samples is not None:
+            given["samples"] = _checks.count("samples", samples, 10 if method == "fbnn" else 1)
+        self._explorer, self._trial, self._trials = replace(METHODS[method], **given), 0, 1
 
     def copies(self, count: int) -> list[Self]:
-        agents, team = super().copies(count), _Team(count)
+        """They share one explorer, so that their networks train as one batch."""
+        agents, shared = super().copies(count), replace(self._explorer)
         for trial, agent in enumerate(agents):
-            agent._team, agent._trial = team, trial  # noqa: SLF001 (of this class)
+            agent._explorer, agent._trial, agent._trials = shared, trial, count  # noqa: SLF001
         return agents
 
     def reset(self, context_size: int, arms: int, rng: np.random.Generator) -> None:
         super().reset(context_size, arms, rng)
         if self._trial == 0:
-            self._team.explorer = METHODS[self.method](self, context_size, self._team.size)
+            self._explorer.start(self, context_size, self._trials)
 
     def update(self, context: np.ndarray, arm: int, reward: float) -> None:
         if self._fitted:
-            standardised = (reward - self._reward_centre) / self._reward_scale
-            self._team.explorer.observe(self._trial, self._scaled(context), arm, standardised)
+            scaled = (reward - self._reward_centre) / self._reward_scale
+            self._explorer.observe(self._trial, context[None] / self._context_scale, arm, scaled)
         super().update(context, arm, reward)
 
-    def _refit(self, pairs: Tensor, rewards: Tensor) -> None:
-        self._team.explorer.hand_in(pairs, rewards)
+    def _refit(self, table: Tensor) -> None:
+        tables = self._explorer.tables
+        tables.append(table)
+        if len(tables) == self._trials:  # the last trial to hand in its history trains them all
+            self._explorer.refit(torch.stack(tables))
+            tables.clear()
 
     def _choose(self, context: np.ndarray) -> int:
-        return self._team.explorer.choose(self._trial, context, self._rounds, self.rng)
+        return self._explorer.choose(self._trial, context, len(self._history), self.rng)
 
     def _best_guess(self, context: np.ndarray) -> int:
-        return self._team.explorer.best_guess(self._trial, context)
+        return self._explorer.best_guess(self._trial, context)

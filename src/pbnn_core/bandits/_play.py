@@ -1,65 +1,15 @@
-"""What an agent is, and the loop that plays it."""
+"""The loop in which an agent plays a bandit, and its regret."""
 
-import copy
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Self
 
 import numpy as np
 import torch
 
 from pbnn_core import _checks, _progress, _random
+from pbnn_core.bandits._agent import Agent
 from pbnn_core.bandits._problems import Problem
-
-
-class Agent(ABC):
-    """The base of all agents. For one of your own, define :meth:`act`, and the others if needed.
-
-    Example:
-        >>> class AlwaysFirst(Agent):
-        ...     def act(self, context):
-        ...         return 0
-        >>> play(Problem([[0.0]] * 4, [[1, 0]] * 4), AlwaysFirst(), opening=0).relative_regret
-        0.0
-    """
-
-    #: The number of arms, set by :meth:`reset`.
-    arms: int
-    #: The source of the agent's randomness, set by :meth:`reset`.
-    rng: np.random.Generator
-
-    def reset(self, context_size: int, arms: int, rng: np.random.Generator) -> None:
-        """Forget everything, and get ready for a problem of this size."""
-        self.arms, self.rng = arms, rng
-
-    @abstractmethod
-    def act(self, context: np.ndarray) -> int:
-        """The arm to play, given the context ``[d]``."""
-
-    def update(self, context: np.ndarray, arm: int, reward: float) -> None:  # noqa: B027
-        """Learn that this arm paid this much."""
-
-    def best_guess(self, context: np.ndarray) -> int | None:
-        """The arm that it expects most of, if it has one. To play another is to explore."""
-        return None
-
-    def copies(self, count: int) -> list[Self]:
-        """Agents like this one, which :func:`play_trials` resets and then plays in turn."""
-        return [copy.deepcopy(self) for _ in range(count)]
-
-
-class Uniform(Agent):
-    """Plays at random, and learns nothing.
-
-    Example:
-        >>> len(play(Problem([[0.0]] * 9, [[1, 0]] * 9), Uniform(), seed=0).arms)
-        9
-    """
-
-    def act(self, context: np.ndarray) -> int:
-        return int(self.rng.integers(self.arms))
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +17,7 @@ class Outcome:
     """What :func:`play` returns.
 
     Example:
+        >>> from pbnn_core.bandits import Uniform
         >>> outcome = play(Problem(contexts=[[0]] * 4, rewards=[[1, 0]] * 4), Uniform())
         >>> outcome.arms, outcome.regret
         (array([0, 1, 0, 1]), array([0., 1., 0., 1.]))
@@ -103,7 +54,7 @@ def play(
         >>> play(problem("statlog", 500, seed=0), LinearPosterior(), seed=0).relative_regret < 70
         True
     """
-    _check("play", problem, agent)
+    _check([problem], agent)
     return _play([problem], [agent], opening, seed, progress)[0]
 
 
@@ -127,24 +78,19 @@ def play_trials(
         >>> [each.exploration for each in play_trials(wheels, Neural("greedy", steps=2), seed=0)]
         [0.0, 0.0, 0.0, 0.0]
     """
-    if not isinstance(problems, Sequence):
-        raise TypeError(f"play_trials takes a list of problems, got {problems!r:.60}")
-    for problem in problems:
-        _check("each trial of play_trials", problem, agent)
-    sizes = {(*problem.contexts.shape, problem.rewards.shape[1]) for problem in problems}
-    if len(sizes) != 1:
-        raise ValueError(
-            "play_trials needs one or more problems, all with the same (rounds, context size, "
-            f"arms); got {sorted(sizes)}"
-        )
+    _check(problems, agent)
     return _play(problems, agent.copies(len(problems)), opening, seed, progress)
 
 
-def _check(name: str, problem: Problem, agent: Agent) -> None:
-    if not isinstance(problem, Problem) or not isinstance(agent, Agent):
-        raise TypeError(
-            f"{name} takes a Problem and an Agent, got {problem!r:.60} and {agent!r:.60}"
-        )
+def _check(problems: Sequence[Problem], agent: Agent) -> None:
+    if not isinstance(problems, Sequence):
+        raise TypeError(f"play_trials takes a list of problems, got {problems!r:.60}")
+    for each in problems:
+        if not isinstance(each, Problem) or not isinstance(agent, Agent):
+            raise TypeError(f"play takes a Problem and an Agent, got {each!r:.60}, {agent!r:.60}")
+    sizes = sorted({(*each.contexts.shape, each.rewards.shape[1]) for each in problems})
+    if len(sizes) != 1:
+        raise ValueError(f"give one or more problems, all with the same (rounds, d, arms): {sizes}")
 
 
 def _play(

@@ -1,65 +1,66 @@
 """Trained ReLU networks as NumPy arrays. A round needs one row of one network, and for so little
 work torch's overhead would be most of a trial's time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
+
+from pbnn_core.models.partial_bayes import PartialBayes
 
 
-def joined(tensors: Iterable[Tensor]) -> list[np.ndarray]:
-    """Weights and biases in turn, as layers ``[members, out, in + 1]`` with the bias last."""
-    listed = list(tensors)
-    pairs = zip(listed[::2], listed[1::2], strict=True)
-    return [torch.cat([weight, bias[..., None]], 2).cpu().numpy() for weight, bias in pairs]
+class Snapshot:
+    """``means`` and ``variances`` are ``[members, P]``, and a context ``x`` is ``[N, d]``."""
 
+    def __init__(self, model: PartialBayes) -> None:
+        means, stds = zip(*model.posterior().values(), strict=True)
+        self.shapes = [tuple(matrix.shape[1:]) for matrix in means[::2]]
+        self.means = torch.cat([mean.flatten(1) for mean in means], 1).double().cpu().numpy()
+        self.variances = torch.cat([std.flatten(1) ** 2 for std in stds], 1).double().cpu().numpy()
 
-def apply(layer: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """A layer ``[..., out, in + 1]`` on ``rows``, ``[..., N, in]``."""
-    return rows @ layer[..., :-1].swapaxes(-1, -2) + layer[..., None, :, -1]
+    def layers(self, weights: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """``weights`` as the W and b of each layer's ``x @ W + b``."""
+        start = 0
+        for units, inputs in self.shapes:
+            matrix, end = start + units * inputs, start + units * (inputs + 1)
+            W = weights[..., start:matrix].reshape(-1, units, inputs).swapaxes(1, 2)
+            yield W, weights[..., None, matrix:end]
+            start = end
 
+    def features(self, members: int | slice, x: np.ndarray) -> np.ndarray:
+        """The last hidden layer at the mean weights, ``[members, N, units]``."""
+        for W, b in list(self.layers(self.means[members]))[:-1]:
+            x = np.maximum(x @ W + b, 0)
+        return x
 
-def activations(layers: list[np.ndarray], rows: np.ndarray) -> list[np.ndarray]:
-    """The input of each layer."""
-    inputs = [rows]
-    for layer in layers[:-1]:
-        inputs.append(np.maximum(apply(layer, inputs[-1]), 0))
-    return inputs
+    def outputs(
+        self,
+        members: int | slice,
+        x: np.ndarray,
+        noise: tuple[np.ndarray, np.random.Generator] | None = None,
+        dropout: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """At the mean weights; or at one draw of them, given their variances and a generator. For
+        one row a layer's outputs are independent Gaussians, which are drawn in the weights' place.
+        ``dropout`` multiplies the last hidden layer."""
+        variances = self.layers(noise[0]) if noise else iter(())
+        for i, (W, b) in enumerate(self.layers(self.means[members]), 1):
+            if dropout is not None and i == len(self.shapes):
+                x = x * dropout
+            output = x @ W + b
+            if noise:
+                W_variance, b_variance = next(variances)
+                std = np.sqrt(x**2 @ W_variance + b_variance)
+                output += std * noise[1].standard_normal(std.shape)
+            x = np.maximum(output, 0)
+        return output
 
-
-def outputs(layers: list[np.ndarray], rows: np.ndarray) -> np.ndarray:
-    return apply(layers[-1], activations(layers, rows)[-1])
-
-
-def noisy_outputs(
-    layers: list[np.ndarray], variances: list[np.ndarray], row: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
-    """At one draw of independent Gaussian weights. Given a layer's input, its outputs for one row
-    are independent Gaussians too, so they are drawn in place of the weights."""
-    for layer, variance in zip(layers, variances, strict=True):
-        std = np.sqrt(apply(variance, row**2))
-        values = apply(layer, row) + std * rng.standard_normal(std.shape)
-        row = np.maximum(values, 0)
-    return values
-
-
-def jacobian(
-    layers: list[np.ndarray],
-    chosen: list[tuple[np.ndarray, ...]],
-    rows: np.ndarray,
-    arms: np.ndarray,
-) -> np.ndarray:
-    """``[N, K]``: the slope of each row's arm in the K weights whose places in each layer of one
-    network are ``chosen``."""
-    slope, parts = np.eye(len(layers[-1]), dtype=layers[-1].dtype)[arms], []
-    inputs = activations(layers, rows)
-    for i in reversed(range(len(layers))):
-        units, sources = chosen[i]
-        is_bias = sources == inputs[i].shape[1]
-        entering = inputs[i].take(sources, 1, mode="clip")
-        entering[:, is_bias] = 1
-        parts.append(slope.take(units, 1) * entering)
-        if i:
-            slope = slope @ layers[i][:, :-1] * (inputs[i] > 0)
-    return np.hstack(parts[::-1])
+    def linearised(self, members: slice, x: np.ndarray, deviations: np.ndarray) -> np.ndarray:
+        """f(x; mean) + J(x) (w - mean), given the ``deviations`` of the Bayesian weights."""
+        moves, dx = np.zeros(self.means[members].shape), np.zeros_like(x)
+        moves[self.variances[members] > 0] = deviations
+        layers = zip(self.layers(self.means[members]), self.layers(moves), strict=True)
+        for (W, b), (dW, db) in layers:
+            output, change = x @ W + b, dx @ W + x @ dW + db
+            x, dx = np.maximum(output, 0), change * (output > 0)
+        return output + change

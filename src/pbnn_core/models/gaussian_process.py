@@ -2,10 +2,13 @@
 
 import copy
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import solve_triangular
 
 from pbnn_core import _checks, _progress, _random
 from pbnn_core.kernels import Kernel
@@ -51,7 +54,7 @@ class GaussianProcess(nn.Module):
     def log_marginal_likelihood(self, x: Any, y: Any) -> Tensor:
         """The log-density of the targets, :eq:`gp-evidence`; differentiable in the parameters."""
         x, y = self._data(x, y)
-        return _Evidence.apply(self.noisy_covariance(x), y)
+        return _Evidence.apply(self._noisy_covariance(x), y)
 
     def fit(
         self, x: Any, y: Any, *, steps: int = 300, lr: float = 0.05, progress: bool = True
@@ -63,7 +66,7 @@ class GaussianProcess(nn.Module):
         with torch.enable_grad(), _progress.bar(steps, "GP", show=progress) as bar:
             for step in range(steps):
                 optimizer.param_groups[0]["lr"] = lr * min(1, 2 * (1 - step / steps))
-                (-_Evidence.apply(self.noisy_covariance(x), y)).backward()
+                (-_Evidence.apply(self._noisy_covariance(x), y)).backward()
                 optimizer.step()
                 optimizer.zero_grad()
                 if self.log_noise.requires_grad:
@@ -71,19 +74,28 @@ class GaussianProcess(nn.Module):
                 bar.update()
         return self
 
-    @torch.no_grad()
     def posterior(self, x: Any, y: Any, x_new: Any) -> tuple[Tensor, Tensor]:
         """The mean ``[M]`` and covariance ``[M, M]`` of the function at ``x_new``, given the data,
         :eq:`gp-posterior`."""
-        (x, y), x_new = self._data(x, y), self._inputs("x_new", x_new)
-        if x_new.shape[1] != x.shape[1]:
-            raise ValueError(f"x_new must have {x.shape[1]} columns, got {x_new.shape[1]}")
-        right = torch.cat([y[:, None], self.kernel(x, x_new)], 1)
-        solved = torch.linalg.solve_triangular(
-            cholesky(self.noisy_covariance(x)), right, upper=False
-        )
-        cross = solved[:, 1:]
-        return solved[:, 0] @ cross, self.kernel(x_new, x_new) - cross.T @ cross
+        return self.given(x, y)(self._inputs("x_new", x_new))
+
+    @torch.no_grad()
+    def given(self, x: Any, y: Any) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        """:meth:`posterior` as a function of ``x_new``, which factors the covariance only once.
+
+        :meta private:
+        """
+        x, y = self._data(x, y)
+        L = cholesky(self._noisy_covariance(x))
+        return partial(self._moments, x, L, solve_triangular(L, y[:, None], upper=False)[:, 0])
+
+    @torch.no_grad()
+    def _moments(self, x: Tensor, L: Tensor, white_y: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+        if new.shape[1] != x.shape[1]:
+            raise ValueError(f"x_new must have {x.shape[1]} columns, got {new.shape[1]}")
+        K_new, K_cross = self.kernel(torch.cat([new, x]), new).split([len(new), len(x)])
+        white_cross = solve_triangular(L, K_cross, upper=False)
+        return white_y @ white_cross, K_new - white_cross.T @ white_cross
 
     def predict(
         self, x: Any, y: Any, x_new: Any, samples: int = 1000, *, seed: int | None = None
@@ -99,7 +111,7 @@ class GaussianProcess(nn.Module):
             draws[:, None, :, None].to(like.dtype), GaussianLikelihood(self.noise_std)
         )
 
-    def noisy_covariance(self, x: Tensor) -> Tensor:
+    def _noisy_covariance(self, x: Tensor) -> Tensor:
         return self.kernel(x, x) + (2 * self.log_noise).exp().expand(len(x)).diag()
 
     def _inputs(self, name: str, x: Any) -> Tensor:
