@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pbnn_core.models.predictive import Predictive, mean_of
+from pbnn_core.models.predictive import Predictive
 
 _LEVELS = 200  # quantiles that stand for a mixture with noise
 
@@ -93,8 +93,7 @@ def _in_step(first: Predictive, second: Predictive) -> Iterator[tuple[Tensor, Te
 
     def functions(pred: Predictive) -> Iterator[Tensor]:
         for output in pred.blocks():
-            mean = mean_of(pred.likelihood.distribution(output))
-            yield mean.detach().flatten(0, 1).sort(0).values
+            yield pred.likelihood.target_mean(output).detach().flatten(0, 1).sort(0).values
 
     others = functions(second)
     other = next(others)

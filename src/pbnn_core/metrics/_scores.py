@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical
+from torch.nn.functional import one_hot
 
 from pbnn_core import _checks, _random
 from pbnn_core.models import _quantiles
-from pbnn_core.models.likelihoods import align
-from pbnn_core.models.likelihoods.base import observed, support_of, widened
-from pbnn_core.models.predictive import DRAWS, Predictive, with_targets
+from pbnn_core.models._batched import inputs
+from pbnn_core.models.likelihoods.base import Likelihood, align, ignored, support_of
+from pbnn_core.models.predictive import DRAWS, Predictive, of_classes, with_targets
 
 
 def log_likelihood(pred: Predictive, y: Any) -> float:
@@ -25,14 +26,9 @@ def log_likelihood(pred: Predictive, y: Any) -> float:
         >>> round(log_likelihood(pred, torch.tensor([-1.0, 1.0, -1.0, 5.0])), 2)
         -4.42
     """
-
-    def block(output: Tensor, y: Tensor) -> tuple[Tensor]:
-        return (~observed(pred.likelihood, y)[1].reshape(len(y), -1).all(1),)
-
     log_prob = pred.log_prob(y)
-    if pred.likelihood.ignore_index is not None:
-        log_prob = log_prob[_some(pred.map_blocks(block, y)[0])]
-    return float(log_prob.mean())
+    is_ignored = ignored(pred.likelihood, inputs.as_targets(y, log_prob))
+    return float(log_prob[_observed(is_ignored.reshape(len(log_prob), -1).all(1))].mean())
 
 
 def rmse(pred: Predictive, y: Any) -> float:
@@ -44,11 +40,8 @@ def rmse(pred: Predictive, y: Any) -> float:
         >>> round(rmse(pred, torch.tensor([-1.0, 1.0, -1.0, 5.0])), 2)
         2.65
     """
-
-    def block(output: Tensor, y: Tensor) -> tuple[Tensor]:
-        return (with_targets(pred.likelihood, output, y)[1],)
-
-    return float((pred.mean.double() - pred.map_blocks(block, y)[0]).square().mean().sqrt())
+    (y,) = pred.by_row(lambda *block: with_targets(*block)[1:], y)
+    return float((pred.mean.double() - y).square().mean().sqrt())
 
 
 def crps(pred: Predictive, y: Any, *, draws: int = 2000, seed: int = 0) -> float:
@@ -65,24 +58,22 @@ def crps(pred: Predictive, y: Any, *, draws: int = 2000, seed: int = 0) -> float
     """
     draws = _checks.count("draws", draws)
 
-    def block(output: Tensor, y: Tensor) -> tuple[Tensor]:
-        components, y = with_targets(pred.likelihood, output, y)
+    def block(likelihood: Likelihood, output: Tensor, y: Tensor) -> list[Tensor]:
+        components, y = with_targets(likelihood, output, y)
         count = output.shape[:2].numel()
         weights = torch.arange(1 - count, count, 2, dtype=y.dtype, device=output.device)
         rounds, total = math.ceil(draws / count), torch.zeros_like(y)
         with _random.seeded(next(seeds), output.device):
             for _ in range(rounds):
                 first, second = (components.sample().flatten(0, 1) - y for _ in range(2))
-                # Pairs from two components come from one sorted round; pairs from the same
-                # component need a second.
-                apart = torch.tensordot(weights, first.sort(0).values, 1)
-                total += (
-                    first.abs().mean(0) - (apart + (first - second).abs().sum(0) / 2) / count**2
-                )
-        return (total / rounds,)
+                # Pairs from two components come from one sorted round; those from one need two.
+                gaps = torch.tensordot(weights, first.sort(0).values, 1)
+                gaps += (first - second).abs().sum(0) / 2
+                total += first.abs().mean(0) - gaps / count**2
+        return [total / rounds]
 
     seeds = (_random.derive(seed, "crps", block) for block in range(2**62))
-    return float(pred.map_blocks(block, y)[0].mean())
+    return float(pred.by_row(block, y)[0].mean())
 
 
 def coverage(pred: Predictive, y: Any, level: float = 0.9) -> float:
@@ -109,7 +100,7 @@ def calibration_curve(pred: Predictive, y: Any, levels: Any) -> Tensor:
         [0.0, 0.75]
     """
     levels = [_checks.share("level", level, ends=False) for level in levels]
-    below, up_to = _cdf_around(pred, y)
+    below, up_to = pred.by_row(_cdf_around, y)
     centrality = torch.maximum(1 - 2 * up_to, 2 * below - 1)
     return torch.stack([(centrality <= level).double().mean() for level in levels]).cpu()
 
@@ -131,7 +122,7 @@ def calibration_error(pred: Predictive, y: Any, *, bins: int = 10) -> float:
     bins = _checks.count("bins", bins)
     if not isinstance(pred.likelihood.distribution(next(pred.blocks())), Bernoulli | Categorical):
         levels = (torch.arange(bins, dtype=torch.float64) + 0.5) / bins
-        below, up_to = _cdf_around(pred, y)
+        below, up_to = pred.by_row(_cdf_around, y)
         shares = [_share_inside(below, up_to, level) for level in levels.tolist()]
         return float((torch.stack(shares).cpu() - levels).abs().mean())
     probs, labels = _classes(pred, y)
@@ -164,9 +155,7 @@ def brier_score(pred: Predictive, y: Any) -> float:
         0.38
     """
     probs, labels = _classes(pred, y)
-    return float(
-        (probs - torch.nn.functional.one_hot(labels, probs.shape[1])).square().sum(1).mean()
-    )
+    return float((probs - one_hot(labels, probs.shape[1])).square().sum(1).mean())
 
 
 def epistemic_share(pred: Predictive) -> float:
@@ -182,16 +171,11 @@ def epistemic_share(pred: Predictive) -> float:
     return float(pred.epistemic_entropy.sum()) / total if total else 0.0
 
 
-def _cdf_around(pred: Predictive, y: Any) -> list[Tensor]:
+def _cdf_around(likelihood: Likelihood, output: Tensor, y: Tensor) -> list[Tensor]:
     """The probabilities of less than ``y``, and of at most ``y``. They differ for counts."""
-
-    def block(output: Tensor, y: Tensor) -> tuple[Tensor]:
-        components, y = with_targets(pred.likelihood, output, y)
-        return (_quantiles.cdf(components, y - 1),)
-
-    up_to = pred.cdf(y)
-    is_count = support_of(pred.likelihood.distribution(next(pred.blocks()))).is_discrete
-    return [pred.map_blocks(block, y)[0].to(up_to) if is_count else up_to, up_to]
+    components, y = with_targets(likelihood, output, y)
+    up_to, is_count = _quantiles.cdf(components, y), support_of(components).is_discrete
+    return [_quantiles.cdf(components, y - 1) if is_count else up_to, up_to]
 
 
 def _share_inside(below: Tensor, up_to: Tensor, level: float) -> Tensor:
@@ -201,25 +185,20 @@ def _share_inside(below: Tensor, up_to: Tensor, level: float) -> Tensor:
     return torch.where(up_to > below, part, (2 * up_to - 1).abs() <= level).double().mean()
 
 
-def _some(is_kept: Tensor) -> Tensor:
-    if not is_kept.any():
+def _observed(is_ignored: Tensor) -> Tensor:
+    if is_ignored.all():
         raise ValueError("every label of y equals the likelihood's ignore_index")
-    return is_kept
+    return ~is_ignored
 
 
-def _classes(pred: Predictive, y: Any) -> list[Tensor]:
+def _classes(pred: Predictive, y: Any) -> tuple[Tensor, Tensor]:
     """Probabilities ``[labels, classes]`` and the labels."""
 
-    def block(output: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        components = pred.likelihood.distribution(widened(output))
-        if not isinstance(components, Bernoulli | Categorical):
-            raise TypeError(f"this metric is for classes, got {type(pred.likelihood).__name__}")
-        probs = components.probs.mean(DRAWS)
-        if isinstance(components, Bernoulli):
-            probs = torch.stack([1 - probs, probs], -1)
+    def block(output: Tensor, y: Tensor) -> list[Tensor]:
+        components = of_classes(pred.likelihood, output)
         pred.likelihood.check_targets(y, output)
-        return probs, *observed(pred.likelihood, align(y, components).long())
+        return [components.probs.mean(DRAWS), align(y, components).long()]
 
-    probs, labels, is_ignored = pred.map_blocks(block, y)
-    is_kept = _some(~is_ignored)
-    return [probs[is_kept], labels[is_kept]]
+    probs, labels = pred.map_blocks(block, y)
+    is_observed = _observed(ignored(pred.likelihood, labels))
+    return probs[is_observed], labels[is_observed]

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,10 +14,10 @@ from pbnn_core import _checks, _random
 from pbnn_core.models import _quantiles
 from pbnn_core.models._batched import inputs
 from pbnn_core.models._quantiles import DRAWS
-from pbnn_core.models.likelihoods import Likelihood, align, for_members, log_prob_of_rows
-from pbnn_core.models.likelihoods.base import support_of, widened
-from pbnn_core.models.likelihoods.classes import Labels
-from pbnn_core.models.likelihoods.members import check_members_are_apart
+from pbnn_core.models.likelihoods import Likelihood, align, members, widened
+from pbnn_core.models.likelihoods.base import support_of
+
+_KEPT = 2**24  # the most outputs that are kept, and so not computed again
 
 
 class Predictive:
@@ -29,7 +29,8 @@ class Predictive:
 
     Args:
         outputs: The network's outputs ``[samples, members, N, ...]``, or a function that yields
-            them in consecutive blocks of rows, the same at each call.
+            them in consecutive blocks of rows, the same at each call. It runs when they are
+            needed, under the autocast that is in force now.
         likelihood: Turns outputs into distributions.
 
     Example:
@@ -52,7 +53,11 @@ class Predictive:
             raise ValueError(
                 f"outputs must have shape [samples, members, N, ...], got {tuple(outputs.shape)}"
             )
-        self._outputs = outputs.detach() if isinstance(outputs, Tensor) else outputs
+        self._outputs = [outputs.detach()] if isinstance(outputs, Tensor) else outputs
+        self._autocasts = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
+            for kind in ("cpu", "cuda", "mps")
+        ]
         self.likelihood = likelihood
 
     @property
@@ -90,22 +95,21 @@ class Predictive:
     def log_prob(self, y: Any) -> Tensor:
         """The log-density (or log-probability) of each row of ``y``, ``[N]``."""
 
-        def block(output: Tensor, y: Tensor) -> tuple[Tensor]:
-            check_members_are_apart(self.likelihood, output, y)
-            self.likelihood.check_targets(y, output)
-            log_prob = log_prob_of_rows(self.likelihood, output, y)
-            return (log_prob.logsumexp(DRAWS) - math.log(output.shape[:2].numel()),)
+        def block(likelihood: Likelihood, output: Tensor, y: Tensor) -> list[Tensor]:
+            members.check_members_are_apart(likelihood, output, y)
+            likelihood.check_targets(y, output)
+            log_prob = members.log_prob_of_rows(likelihood, output, y)
+            return [log_prob.logsumexp(DRAWS) - math.log(output.shape[:2].numel())]
 
-        return self.map_blocks(block, y)[0]
+        return self.by_row(block, y)[0]
 
     def cdf(self, y: Any) -> Tensor:
         """The probability that each target is at most its entry of ``y``."""
 
-        def block(output: Tensor, y: Tensor) -> tuple[Tensor]:
-            below = _quantiles.cdf(*with_targets(self.likelihood, output, y))
-            return (below.to(widened(output).dtype),)
+        def block(likelihood: Likelihood, output: Tensor, y: Tensor) -> list[Tensor]:
+            return [_quantiles.cdf(*with_targets(likelihood, output, y)).to(widened(output))]
 
-        return self.map_blocks(block, y)[0]
+        return self.by_row(block, y)[0]
 
     def quantile(self, levels: float | Iterable[float]) -> Tensor:
         """The mixture's own quantiles. Several levels give a leading axis.
@@ -118,12 +122,12 @@ class Predictive:
         listed: Any = levels if many else [levels]
         checked = [_checks.share("each level", level, ends=False) for level in listed]
 
-        def block(output: Tensor) -> list[Tensor]:
-            precise, dtype = output.double(), widened(output).dtype
-            found = _quantiles.quantiles(of_numbers(self.likelihood, precise), checked, precise)
-            return [quantile.to(dtype) for quantile in found]
+        def block(likelihood: Likelihood, output: Tensor) -> list[Tensor]:
+            precise = output.double()
+            found = _quantiles.quantiles(of_numbers(likelihood, precise), checked, precise)
+            return [quantile.to(widened(output)) for quantile in found]
 
-        quantiles = self.map_blocks(block)
+        quantiles = self.by_row(block)
         return torch.stack(quantiles) if many else quantiles[0]
 
     def interval(self, coverage: float = 0.9) -> tuple[Tensor, Tensor]:
@@ -135,6 +139,7 @@ class Predictive:
         lower, upper = self.quantile([tail, 1 - tail])
         return lower, upper
 
+    @torch.no_grad()
     def sample(self, count: int, *, noise: bool = True, seed: int | None = None) -> Tensor:
         """``[count, N, ...]`` joint draws: each takes one set of weights for all the rows.
 
@@ -144,24 +149,39 @@ class Predictive:
         count, seed = _checks.count("count", count), _random.resolve(seed)
         parts = []
         for output in self.blocks():
-            samples, members = output.shape[:2]
-            order = torch.randperm(samples * members, generator=_random.generator(seed))
+            order = torch.randperm(output.shape[:2].numel(), generator=_random.generator(seed))
             picked = order[torch.arange(count) % len(order)]
             parts.append(output.flatten(0, 1)[picked.to(output.device)])
-        chosen, likelihood = widened(torch.cat(parts, 1).unsqueeze(0)), self.likelihood
-        if members > 1:  # each draw takes the place of a member
-            likelihood = for_members(likelihood, picked % members)
-        with (
-            torch.no_grad(),
-            _random.TURN,
-            _random.seeded(_random.derive(seed, "noise"), chosen.device),
-        ):
-            components = likelihood.distribution(chosen)
-            return (components.sample() if noise else mean_of(components))[0]
+        chosen, likelihood = widened(torch.cat(parts, 1)[None]), self.likelihood
+        if output.shape[1] > 1:  # each draw takes the place of a member
+            likelihood = members.for_members(likelihood, picked % output.shape[1])
+        if not noise:
+            return likelihood.target_mean(chosen)[0]
+        with _random.TURN, _random.seeded(_random.derive(seed, "noise"), chosen.device):
+            return likelihood.distribution(chosen).sample()[0]
 
     def blocks(self) -> Iterator[Tensor]:
         """The outputs ``[samples, members, rows, ...]``, in consecutive blocks of rows."""
-        yield from [self._outputs] if isinstance(self._outputs, Tensor) else self._outputs()
+        if not callable(self._outputs):
+            yield from self._outputs
+            return
+        source, kept, size, shape = None, [], 0, None
+        while True:
+            with torch.no_grad(), contextlib.ExitStack() as autocasts:  # not around the reader
+                for settings in self._autocasts:
+                    autocasts.enter_context(torch.autocast(*settings))
+                source = source or iter(self._outputs())
+                if (block := next(source, None)) is None:
+                    break
+            if shape not in (None, own := tuple(block.shape[3:])):
+                raise ValueError(
+                    f"a row's output has shape {shape} in one batch and {own} in another; pad "
+                    "all batches to one length, or predict them one at a time"
+                )
+            size, shape = size + block.numel(), own
+            kept = [*kept, block] if size <= _KEPT else []
+            yield block
+        self._outputs = kept or self._outputs
 
     @torch.no_grad()
     def map_blocks(self, function: Callable[..., Iterable[Tensor]], *targets: Any) -> list[Tensor]:
@@ -187,33 +207,61 @@ class Predictive:
             raise ValueError(f"y must have {start} rows, one for each input; got {len(given[0])}")
         return [result[:start] for result in results]
 
+    def by_row(self, function: Callable[..., Iterable[Tensor]], *targets: Any) -> list[Tensor]:
+        # For all that concerns one row at a time: map_blocks, with the likelihood passed first.
+        return self.map_blocks(partial(function, self.likelihood), *targets)
+
     @cached_property
     def _moments(self) -> list[Tensor]:
-        def block(output: Tensor) -> list[Tensor]:
+        def block(likelihood: Likelihood, output: Tensor) -> list[Tensor]:
             # In float64, so that the variance of very large targets does not overflow.
-            components = self.likelihood.distribution(output.double())
-            mean = mean_of(components)
-            moments = [mean.mean(DRAWS), mean.std(DRAWS, correction=0)]
-            with contextlib.suppress(NotImplementedError):
-                is_label = isinstance(components, Categorical)
-                variance = mean * (1 - mean) if is_label else components.variance
-                moments.append(variance.mean(DRAWS).sqrt())
-            return [moment.to(output.dtype) for moment in moments]
+            mean, of_mean, noise = likelihood.moments(output.double())
+            epistemic = mean.var(DRAWS, correction=0) + of_mean.mean(DRAWS)
+            variances = [epistemic] if noise is None else [epistemic, noise.mean(DRAWS)]
+            return [mean.mean(DRAWS).to(output), *(each.sqrt().to(output) for each in variances)]
 
-        return self.map_blocks(block)
+        return self.by_row(block)
 
     @cached_property
     def _entropies(self) -> list[Tensor]:
-        def block(output: Tensor) -> tuple[Tensor, Tensor]:
-            components = self.likelihood.distribution(widened(output))
-            if not isinstance(components, Bernoulli | Categorical):
-                raise TypeError(f"entropy is for classes, got {type(self.likelihood).__name__}")
-            probs = components.probs.mean(DRAWS)
-            family = Bernoulli if isinstance(components, Bernoulli) else Categorical
-            total = family(probs=probs, validate_args=False).entropy()
-            return total, (total - components.entropy().mean(DRAWS)).clamp_min(0)
+        def block(likelihood: Likelihood, output: Tensor) -> list[Tensor]:
+            components = of_classes(likelihood, output)
+            total = Categorical(components.probs.mean(DRAWS), validate_args=False).entropy()
+            return [total, (total - components.entropy().mean(DRAWS)).clamp_min(0)]
 
-        return self.map_blocks(block)
+        return self.by_row(block)
+
+
+class Marginalised(Predictive):
+    """A prediction whose weights can be integrated out, for one row at a time.
+
+    A few draws with little noise would give a row of spikes. So ``outputs`` serve for joint draws
+    only, and all else is asked of ``marginal``, and given in ``dtype``.
+    """
+
+    def __init__(
+        self,
+        outputs: Callable[[], Iterable[Tensor]],
+        likelihood: Likelihood,
+        marginal: Predictive,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(outputs, likelihood)
+        self.marginal, self._dtype = marginal, dtype
+
+    def by_row(self, function: Callable[..., Iterable[Tensor]], *targets: Any) -> list[Tensor]:
+        return [each.to(dtype=self._dtype) for each in self.marginal.by_row(function, *targets)]
+
+
+def of_classes(likelihood: Likelihood, output: Tensor) -> Categorical:
+    """The components, if their targets are labels. Those of 0 or 1 have two classes."""
+    components = likelihood.distribution(widened(output))
+    if isinstance(components, Bernoulli):
+        probs = torch.stack([1 - components.probs, components.probs], -1)
+        return Categorical(probs, validate_args=False)
+    if not isinstance(components, Categorical):
+        raise TypeError(f"this measure is for classes, got {type(likelihood).__name__}")
+    return components
 
 
 def of_numbers(likelihood: Likelihood, output: Tensor) -> Distribution:
@@ -246,8 +294,6 @@ def _append(rows: Tensor, used: int, part: Tensor) -> Tensor:
 
 
 def mean_of(components: Distribution) -> Tensor:
-    if isinstance(components, Labels):
-        return components.probs.movedim(-1, components.class_axis)
     try:  # a label's is that of its one-hot code
         return components.probs if isinstance(components, Categorical) else components.mean
     except NotImplementedError:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Transform, constraints
 
 from pbnn_core import _checks
+from pbnn_core.models.likelihoods.base import support_of
 
 
 def _log_normal(w: Tensor, std: float) -> Tensor:
@@ -113,10 +114,7 @@ class _DistributionPrior(Prior):
 
     def __init__(self, distribution: Distribution) -> None:
         super().__init__()
-        support: Any = distribution.support
-        while hasattr(support, "base_constraint"):
-            support = support.base_constraint
-        if not isinstance(support, type(constraints.real)):
+        if not isinstance(support := support_of(distribution), type(constraints.real)):
             raise ValueError(
                 f"prior must allow every real value, as the Gaussian posterior does; "
                 f"{type(distribution).__name__} has support {support}"

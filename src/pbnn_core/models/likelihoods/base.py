@@ -32,14 +32,24 @@ class Likelihood(nn.Module):
         tensor([[[-0.6931, -1.6931]]])
     """
 
-    # A target with this value is left out.
-    ignore_index: int | None = None
-    # Targets meet the distribution in this dtype, or in the output's if that is wider.
-    least_precision = torch.float32
-    # The parameters that are known to keep the members apart.
-    checked_parameters: frozenset[str] = frozenset()
-    # The buffers that have no axis of members; None until a model has taken its copy.
-    shared_buffers: frozenset[str] | None = None
+    # A "location", a "location and std", a "log mean" or a "logit". It lets `fit` find the units.
+    output_role: str | None = None
+    is_gaussian = False  # with constant noise around the output
+    knows_fisher = True  # whether `fisher` is that of `log_prob`
+    class_axis: int | None = None
+    ignore_index: int | None = None  # a target with this value is left out
+    least_precision = torch.float32  # in which targets meet the distribution
+    checked_parameters: frozenset[str] = frozenset()  # those known to keep the members apart
+    shared_buffers: frozenset[str] | None = None  # those with no axis of members, in a model's copy
+
+    def __init_subclass__(cls) -> None:
+        """What a parent says of itself does not hold for a subclass that rewrites its formulas."""
+        super().__init_subclass__()
+        own = vars(cls)
+        if "distribution" in own or "log_prob" in own:
+            cls.output_role, cls.is_gaussian = own.get("output_role"), own.get("is_gaussian", False)
+        if "fisher" in own or "log_prob" in own:
+            cls.knows_fisher = "fisher" in own
 
     def distribution(self, output: Tensor) -> Distribution:
         """Map outputs ``[samples, members, N, ...]`` to a distribution with those leading axes."""
@@ -58,7 +68,7 @@ class Likelihood(nn.Module):
 
     def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
         """The log-likelihood of each row, ``[samples, members, N]``."""
-        return default_log_prob(self, output, y)
+        return default_log_prob(self, output, y[None])
 
     def fisher(self, output: Tensor) -> Tensor:
         """The Fisher information in each row's C outputs, ``[samples, members, N, C, C]``.
@@ -68,57 +78,93 @@ class Likelihood(nn.Module):
         the formula. If you write :meth:`log_prob` and not this, the posterior takes the
         curvature of ``log_prob`` at the training targets, less any part that is negative.
         """
-        return information.expected(self.distribution, output)
+        return information.fisher(self.distribution, output)
 
     def check_targets(self, y: Tensor, output: Tensor) -> None:
         """Raise a ``ValueError`` if ``y`` cannot be targets for outputs shaped like ``output``,
         which may have fewer rows. It runs before training, and so may wait for the device."""
-        if has_own_log_prob(self):
-            if not _check_own_targets(self, y, output):
-                return
-        else:
-            _checks.finite("y", y)
+        if y.is_meta or (has_own_log_prob(self) and not _try_own_log_prob(self, y, output)):
+            return
+        _checks.finite("y", y)
         distribution = self.distribution(widened(output))
         y, support = align(y, distribution, rows=len(y)), support_of(distribution)
-        if y.is_meta or not support.is_discrete:
-            return
-        y, _ = observed(self, y.double())
         # Bounds may be tensors, which differ between rows, and the output may be of other rows.
-        if isinstance(getattr(support, "upper_bound", None), Tensor):
+        if support.is_discrete and isinstance(getattr(support, "upper_bound", None), Tensor):
             support = constraints.nonnegative_integer
-        if not (allowed := support.check(y)).all():
+        if not support.is_discrete:
+            return
+        if len(wrong := y[~(support.check(y.double()) | ignored(self, y))]):
+            advice = "To leave a row out, give it a valid target and a weight of 0"
+            if has_own_log_prob(self):
+                advice = "If its log_prob takes such targets, give it a check_targets that does too"
+            elif self.ignore_index is not None:
+                advice = f"Only targets equal to ignore_index={self.ignore_index} are left out"
             raise ValueError(
                 f"y must lie in {support} for {type(self).__name__} with outputs of shape "
-                f"{tuple(output.shape[2:])}; got {y[~allowed][0].tolist()}. " + _advice(self)
+                f"{tuple(output.shape[2:])}; got {wrong[0].tolist()}. {advice}"
             )
 
+    def target_mean(self, output: Tensor) -> Tensor:
+        """The mean of the distribution. That of a label is the probability of each class."""
+        found = self.distribution(output)
+        try:
+            return found.probs if isinstance(found, Categorical) else found.mean
+        except NotImplementedError:
+            name = type(found).__name__
+            raise TypeError(f"{name} has no mean; use quantile(0.5), or give it one") from None
 
-def _advice(likelihood: Likelihood) -> str:
-    if has_own_log_prob(likelihood):
-        return "If its log_prob takes such targets, give it a check_targets that accepts them"
-    if likelihood.ignore_index is not None:
-        return f"Only targets equal to ignore_index={likelihood.ignore_index} are left out"
-    return "To leave a row out, give it a valid target and a weight of 0"
+    def moments(self, output: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The mean; its own variance, if outputs carry one; and the noise's, if it is known."""
+        mean, found = self.target_mean(output), self.distribution(output)
+        try:
+            noise = mean * (1 - mean) if isinstance(found, Categorical) else found.variance
+        except NotImplementedError:
+            noise = None
+        return mean, mean.new_zeros(1, 1), noise
+
+    @property
+    def noise_parameter(self) -> Tensor | None:
+        """The learned log scale of the noise, ``[members, outputs]``, in the targets' units."""
+        return None
+
+    def describe(self) -> str:
+        """For a model's summary."""
+        return type(self).__name__.removesuffix("Likelihood")
 
 
-def _check_own_targets(likelihood: Likelihood, y: Tensor, output: Tensor) -> bool:
-    """Only its own log_prob knows what such a likelihood takes, so this tries it on a few rows.
-    The result says whether the targets look like draws from its distribution."""
+def has_own_log_prob(likelihood: Likelihood) -> bool:
+    return type(likelihood).log_prob is not Likelihood.log_prob
+
+
+def default_log_prob(likelihood: Likelihood, output: Tensor, y: Tensor) -> Tensor:
+    """For targets ``[members or 1, N, ...]``."""
+    precise = widened(output, likelihood.least_precision)
+    distribution = likelihood.distribution(precise)
+    y = y.reshape(len(y), *align(y[0], distribution).shape)
+    y = y.long() if isinstance(distribution, Categorical) else y.to(precise.dtype)
+    if likelihood.ignore_index is None:
+        log_prob = distribution.log_prob(y)
+    else:
+        is_ignored = ignored(likelihood, y)
+        log_prob = distribution.log_prob(y.masked_fill(is_ignored, 0)).masked_fill(is_ignored, 0)
+    by_row = log_prob.flatten(3).sum(3) if log_prob.ndim > 3 else log_prob
+    return by_row.to(torch.promote_types(output.dtype, torch.float32))
+
+
+def _try_own_log_prob(likelihood: Likelihood, y: Tensor, output: Tensor) -> bool:
+    """Only such a log_prob knows what it takes, so this tries it on a few rows. The result says
+    whether the targets are to be checked as draws from the distribution, too."""
 
     def attempt(rows: Tensor) -> Tensor:
         first = widened(output[:1, :, :1])
         return likelihood.log_prob(first.expand(-1, -1, len(rows), *first.shape[3:]), rows)
 
-    if y.is_meta:
-        return False
-    unusual = y[~y.isfinite().reshape(len(y), -1).all(1)][:_PROBED_ROWS]
-    if len(unusual) and not attempt(unusual).isfinite().all():
+    infinite = y[~y.isfinite().reshape(len(y), -1).all(1)][:_PROBED_ROWS]
+    if len(infinite) and not attempt(infinite).isfinite().all():
         _checks.finite("y", y)
     try:
-        shape = _target_shape(likelihood.distribution(widened(output)), len(y))
-    except NotImplementedError:
-        return False
-    if not _fits(y, shape):
+        shape = align(y, likelihood.distribution(widened(output)), rows=len(y)).shape
+    except (NotImplementedError, ValueError):
         return False
     if y.shape != shape:
         rows = y[:: max(len(y) // _PROBED_ROWS, 1)]
@@ -128,41 +174,14 @@ def _check_own_targets(likelihood: Likelihood, y: Tensor, output: Tensor) -> boo
                 f"the log_prob of {type(likelihood).__name__} mixes up the rows of y, as when its "
                 f"shape {tuple(y.shape)} is broadcast against {tuple(shape)}; reshape y"
             )
-    return not len(unusual)
+    return not len(infinite)
 
 
-def has_own_log_prob(likelihood: Likelihood) -> bool:
-    return type(likelihood).log_prob is not Likelihood.log_prob
-
-
-def default_log_prob(
-    likelihood: Likelihood, output: Tensor, y: Tensor, *, per_member: bool = False
-) -> Tensor:
-    precise = widened(output, likelihood.least_precision)
-    distribution = likelihood.distribution(precise)
-    y = (
-        y.reshape(len(y), *align(y[0], distribution).shape)
-        if per_member
-        else align(y, distribution)
-    )
-    is_label = isinstance(distribution, Categorical)
-    y = y.long() if is_label else y.to(precise.dtype)
+def ignored(likelihood: Likelihood, y: Tensor) -> Tensor:
+    """Which targets are left out. They are widened, since a byte would wrap -100 around."""
     if likelihood.ignore_index is None:
-        log_prob = distribution.log_prob(y)
-    else:
-        y, is_ignored = observed(likelihood, y)
-        log_prob = distribution.log_prob(y).masked_fill(is_ignored, 0)
-    by_row = log_prob.flatten(3).sum(3) if log_prob.ndim > 3 else log_prob
-    return by_row.to(torch.promote_types(output.dtype, torch.float32))
-
-
-def observed(likelihood: Likelihood, y: Tensor) -> tuple[Tensor, Tensor]:
-    """The targets, with 0 in place of those that are ignored, and where those are."""
-    if likelihood.ignore_index is None:
-        return y, torch.zeros_like(y, dtype=torch.bool)
-    y = y if y.is_floating_point() else y.long()  # a byte would wrap a negative index around
-    is_ignored = y == likelihood.ignore_index
-    return y.masked_fill(is_ignored, 0), is_ignored
+        return torch.zeros_like(y, dtype=torch.bool)
+    return (y if y.is_floating_point() else y.long()) == likelihood.ignore_index
 
 
 def widened(output: Tensor, least: torch.dtype = torch.float32) -> Tensor:
@@ -171,7 +190,7 @@ def widened(output: Tensor, least: torch.dtype = torch.float32) -> Tensor:
 
 
 def support_of(distribution: Distribution) -> constraints.Constraint:
-    """Of one entry of a target. It is all real numbers if the distribution does not say."""
+    """Of one entry of a draw. It is all real numbers if the distribution does not say."""
     try:
         support = distribution.support or constraints.real
     except NotImplementedError:
@@ -183,19 +202,11 @@ def support_of(distribution: Distribution) -> constraints.Constraint:
 
 def align(y: Tensor, distribution: Distribution, rows: int | None = None) -> Tensor:
     """Reshape targets by axes of length 1 only. Broadcasting could silently make them N x N."""
-    shape = _target_shape(distribution, rows)
-    if not _fits(y, shape):
+    own_rows, *of_a_row = (distribution.batch_shape + distribution.event_shape)[2:]
+    shape = (rows or own_rows, *of_a_row)
+    given, wanted = ([size for size in sizes if size != 1] for sizes in (y.shape, shape))
+    if y.shape[:1] != shape[:1] or given != wanted:
         raise ValueError(
-            f"y must have shape {tuple(shape)} to match the network's output, got {tuple(y.shape)}"
+            f"y must have shape {shape} to match the network's output, got {tuple(y.shape)}"
         )
     return y.reshape(shape)
-
-
-def _target_shape(distribution: Distribution, rows: int | None) -> torch.Size:
-    shape = (distribution.batch_shape + distribution.event_shape)[2:]
-    return torch.Size([rows or shape[0], *shape[1:]])
-
-
-def _fits(y: Tensor, shape: torch.Size) -> bool:
-    given, wanted = ([size for size in sizes if size != 1] for sizes in (y.shape, shape))
-    return y.shape[:1] == shape[:1] and given == wanted

@@ -6,14 +6,8 @@ import torch
 from torch import Tensor
 
 from pbnn_core import _checks
-from pbnn_core.models.likelihoods import information
-from pbnn_core.models.likelihoods.base import (
-    Likelihood,
-    default_log_prob,
-    has_own_log_prob,
-    observed,
-    widened,
-)
+from pbnn_core.models.likelihoods import base, information
+from pbnn_core.models.likelihoods.base import Likelihood, widened
 
 
 def with_member_axis(likelihood: Likelihood, members: int) -> Likelihood:
@@ -44,8 +38,8 @@ def log_prob_of_rows(
     """``likelihood.log_prob``, checked. With ``per_member``, ``y`` is ``[members, N, ...]``."""
     if not (torch.compiler.is_compiling() or output.is_cuda):  # a step must not wait for a GPU
         check_members_are_apart(likelihood, output, y[0] if per_member else y)
-    if not has_own_log_prob(likelihood):
-        log_prob = default_log_prob(likelihood, output, y, per_member=per_member)
+    if not base.has_own_log_prob(likelihood):
+        log_prob = base.default_log_prob(likelihood, output, y if per_member else y[None])
     elif per_member:  # it takes one set of targets only
         each = [log_prob_of_rows(likelihood, output, own)[:, m] for m, own in enumerate(y)]
         log_prob = torch.stack(each, 1)
@@ -64,11 +58,11 @@ def check_members_are_apart(likelihood: Likelihood, output: Tensor, y: Tensor) -
     with torch.inference_mode(False), torch.enable_grad():
         output, y = widened(output[:1].detach()).clone(), y[: output.shape[2]].clone()
         trial = copy.deepcopy(likelihood).requires_grad_()
-        try:
-            alone = for_members(trial, torch.zeros(1, dtype=torch.long)).log_prob(output[:, :1], y)
-        except (RuntimeError, ValueError):  # a fault of another kind, which the caller will meet
-            return
-        if alone.shape == (1, 1, len(y)) and not _are_apart(trial, output, y):
+        alone = for_members(trial, torch.zeros(1, dtype=torch.long))
+        if _attempt(alone, output[:, :1], y) is None:
+            return  # a fault of another kind, which the caller will meet
+        together = _attempt(trial, output, y)
+        if together is None or any(_uses_others(trial, together, member) for member in (0, -1)):
             raise ValueError(
                 f"the members would share the parameters of {type(likelihood).__name__}, whose "
                 f"first axis is the members'. Write self.by_member(self.{min(names)}, output) "
@@ -77,20 +71,20 @@ def check_members_are_apart(likelihood: Likelihood, output: Tensor, y: Tensor) -
     likelihood.checked_parameters |= names
 
 
-def _are_apart(trial: Likelihood, output: Tensor, y: Tensor) -> bool:
+def _attempt(likelihood: Likelihood, output: Tensor, y: Tensor) -> Tensor | None:
     try:
-        together = trial.log_prob(output, y)
+        return _checks.returned("log_prob", likelihood.log_prob(output, y), output.shape[:3])
     except (RuntimeError, ValueError):
-        return False
-    if together.shape != output.shape[:3] or not together.requires_grad:
-        return together.shape == output.shape[:3]
-    for member, others in ((0, slice(1, None)), (-1, slice(-1))):
-        gradients = torch.autograd.grad(
-            together[:, member].sum(), [*trial.parameters()], retain_graph=True, allow_unused=True
-        )
-        if any(each is not None and each[others].nan_to_num().any() for each in gradients):
-            return False
-    return True
+        return None
+
+
+def _uses_others(likelihood: Likelihood, log_prob: Tensor, member: int) -> bool:
+    """Whether that member's log_prob has a gradient in another's parameters."""
+    likelihood.zero_grad()
+    if log_prob.requires_grad:
+        log_prob[:, member].sum().backward(retain_graph=True)
+    gradients = [p.grad for p in likelihood.parameters() if p.grad is not None]
+    return any(each.roll(-member, 0)[1:].nan_to_num().any() for each in gradients)
 
 
 def curvature(
@@ -102,15 +96,13 @@ def curvature(
     def loss(moved: Tensor) -> Tensor:
         return -log_prob_of_rows(likelihood, moved, y.clone(), per_member=per_member)
 
-    if not knows_fisher(likelihood):
+    if not likelihood.knows_fisher:
         values, vectors = torch.linalg.eigh(information.hessian(loss, output))
         return vectors * values.clamp_min(0)[..., None, :] @ vectors.mT
-    if observed(likelihood, y)[1].any():  # for logits, this is the Fisher information
+    if base.ignored(likelihood, y).any():  # for logits, this is the Fisher information
         return information.hessian(loss, output)
     return likelihood.fisher(output)
 
 
 def knows_fisher(likelihood: Likelihood) -> bool:
-    """A fisher that a class inherits does not know of that class's own log_prob."""
-    nearest = next(c for c in type(likelihood).__mro__ if {"log_prob", "fisher"} & vars(c).keys())
-    return "fisher" in vars(nearest)
+    return likelihood.knows_fisher

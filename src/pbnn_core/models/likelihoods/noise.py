@@ -9,6 +9,7 @@ from torch.distributions import Distribution, Normal, StudentT, constraints
 from torch.nn.functional import softplus
 
 from pbnn_core import _checks
+from pbnn_core.models.likelihoods import information
 from pbnn_core.models.likelihoods.base import Likelihood, widened
 
 
@@ -22,6 +23,10 @@ class ConstantNoise(Likelihood):
         outputs = _checks.count("outputs", outputs)
         self._fixed = 1.0 if scale is None else _checks.positive(name, scale)
         self.log_scale = nn.Parameter(torch.zeros(1, outputs)) if scale is None else None
+
+    @property
+    def noise_parameter(self) -> Tensor | None:
+        return self.log_scale if self.output_role == "location" else None
 
     def _scale(self, output: Tensor) -> Tensor:
         if self.log_scale is None:
@@ -47,6 +52,8 @@ class GaussianLikelihood(ConstantNoise):
         tensor([[[-0.2258, -2.2258]]])
     """
 
+    output_role, is_gaussian = "location", True
+
     def __init__(self, std: float | None = None, *, outputs: int = 1) -> None:
         super().__init__("std", std, outputs)
 
@@ -57,6 +64,10 @@ class GaussianLikelihood(ConstantNoise):
 
     def distribution(self, output: Tensor) -> Distribution:
         return Normal(output, self._scale(output), validate_args=False)
+
+    def describe(self) -> str:
+        stds = torch.atleast_2d(torch.as_tensor(self.std)).mean(0).tolist()
+        return f"{super().describe()}, noise std {', '.join(f'{std:.3g}' for std in stds[:6])}"
 
 
 class StudentTWithCDF(Distribution):
@@ -110,6 +121,8 @@ class StudentTLikelihood(ConstantNoise):
         tensor([[[-9.1261]]])
     """
 
+    output_role = "location"
+
     def __init__(self, scale: float | None = None, *, df: float = 4.0, outputs: int = 1) -> None:
         super().__init__("scale", scale, outputs)
         self.df = _checks.positive("df", df)
@@ -121,7 +134,7 @@ class StudentTLikelihood(ConstantNoise):
 
     def fisher(self, output: Tensor) -> Tensor:
         each = (self.df + 1) / (self.df + 3) / self._scale(output).square()
-        return each.expand_as(output).reshape(*output.shape[:3], -1).to(output.dtype).diag_embed()
+        return information.diagonal(each, output)
 
 
 class HeteroscedasticLikelihood(Likelihood):
@@ -135,6 +148,8 @@ class HeteroscedasticLikelihood(Likelihood):
         torch.Size([1, 1, 5, 1])
     """
 
+    output_role = "location and std"
+
     def __init__(self, min_std: float = 1e-3) -> None:
         super().__init__()
         self.min_std = _checks.positive("min_std", min_std)
@@ -147,3 +162,67 @@ class HeteroscedasticLikelihood(Likelihood):
             )
         mean, raw = output.chunk(2, -1)
         return Normal(mean, softplus(raw) + self.min_std, validate_args=False)
+
+
+class JohnsonSU(Distribution):
+    """``asinh(y / bend)`` is Gaussian. Unlike a log-normal, it allows zero and negative values."""
+
+    support = constraints.real
+
+    def __init__(self, median: Tensor, scale: Tensor, bend: Tensor) -> None:
+        self.bend = bend
+        self.normal = Normal(torch.asinh(median / bend), scale, validate_args=False)
+        super().__init__(self.normal.batch_shape, validate_args=False)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.bend * self.normal.mean.sinh() * (self.normal.variance / 2).exp()
+
+    @property
+    def variance(self) -> Tensor:
+        mean, variance = self.normal.mean, self.normal.variance
+        return self.bend**2 / 2 * variance.expm1() * (variance.exp() * (2 * mean).cosh() + 1)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        log_slope = -torch.hypot(value, self.bend).log()
+        return self.normal.log_prob(torch.asinh(value / self.bend)) + log_slope
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return self.normal.cdf(torch.asinh(value / self.bend))
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return self.bend * self.normal.sample(sample_shape).sinh()
+
+
+class SkewedLikelihood(GaussianLikelihood):
+    """Noise that is Gaussian on a logarithmic scale, as that of prices and incomes often is.
+
+    The output is the median, and the noise is in proportion to sqrt(bend^2 + y^2).
+    Each member learns the bend: a large one gives plain Gaussian noise, and a small one log-normal
+    noise. ``std`` is the noise at a ``typical`` target.
+    """
+
+    output_role = "location"
+    checked_parameters = frozenset({"log_scale", "log_bend"})
+    typical: Tensor
+    least_bend: Tensor  # without it, targets of exactly 0 would draw the density into a spike
+
+    def __init__(self, *, outputs: int = 1) -> None:
+        super().__init__(outputs=outputs)
+        self.log_bend = nn.Parameter(torch.zeros(1, outputs))
+        self.register_buffer("typical", torch.ones(1, outputs))
+        self.register_buffer("least_bend", torch.zeros(1, outputs))
+
+    def distribution(self, output: Tensor) -> JohnsonSU:
+        bend = self.least_bend + self.typical * self.log_bend.exp()
+        width = self.by_member(torch.hypot(bend, self.typical), output)
+        return JohnsonSU(output, self._scale(output) / width, self.by_member(bend, output))
+
+    def fisher(self, output: Tensor) -> Tensor:
+        noise = self.distribution(output)
+        each = (noise.normal.stddev * torch.hypot(output, noise.bend.to(output))) ** -2
+        return information.diagonal(each, output)
+
+    def describe(self) -> str:
+        words = "Gaussian on a logarithmic scale; for a typical target"
+        return super().describe().replace("Skewed", words)
