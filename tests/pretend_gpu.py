@@ -24,8 +24,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from pbnn_core import _random
-from pbnn_core._cuda_graph import _capture, _step
+from pbnn_core import _cuda_graph, _random
 from tests.pretend_graph import Generator, Graph, Runtime
 
 CUDA, CPU = torch.device("cuda:0"), torch.device("cpu")
@@ -178,7 +177,7 @@ def pretend_gpu(runtime=None):
         "current_device": 0,
         "get_device_name": "pretend",
     }
-    answers |= dict.fromkeys(["init", "set_device", "empty_cache", "graph_pool_handle"])
+    answers |= dict.fromkeys(["init", "set_device", "current_stream"])
     cuda = {name: lambda *_, answer=answer: answer for name, answer in answers.items()}
     cuda |= {
         "default_generators": [runtime.generator],
@@ -188,16 +187,17 @@ def pretend_gpu(runtime=None):
         "get_sync_debug_mode": lambda: runtime.sync_debug_mode,
         "set_sync_debug_mode": runtime.set_sync_debug_mode,
         "is_current_stream_capturing": lambda: runtime.capture is not None,
+        "graph": runtime.graph,
         "CUDAGraph": functools.partial(Graph, runtime),
     }
+    _cuda_graph._warn_once.cache_clear()
     with (
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.object(Optimizer, "_group_tensors_by_device_and_dtype", staticmethod(by_device)),
         register_optimizer_step_pre_hook(runtime.check_optimizer),
         mock.patch.object(torch.backends.cudnn, "is_acceptable", lambda tensor: False),
         mock.patch.object(_random, "generator", generator),
-        mock.patch.object(_capture, "_stream", lambda index: None),
-        mock.patch.object(_step, "_warned", set()),
+        mock.patch.object(_cuda_graph, "_stream", lambda index: None),
         PretendGPU(runtime),
     ):
         yield CUDA

@@ -5,7 +5,6 @@ A replay repeats them on the same memory, and runs none of the Python that made 
 """
 
 import contextlib
-import warnings
 
 import torch
 from torch import Tensor
@@ -43,11 +42,20 @@ class Runtime:
         finally:
             self.on_side_stream = former
 
+    @contextlib.contextmanager
+    def graph(self, graph, stream, capture_error_mode):
+        """Like ``torch.cuda.graph``, it stays on its stream if the capture cannot be ended."""
+        self.on_side_stream, former = True, self.on_side_stream
+        graph.capture_begin()
+        try:
+            yield
+        finally:
+            graph.capture_end()
+            self.on_side_stream = former
+
     def wait(self):
         if self.sync_debug_mode == 2:
             raise RuntimeError("called a synchronizing CUDA operation")
-        if self.sync_debug_mode == 1:
-            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
         self.synchronize()
 
     def synchronize(self, device=None):

@@ -8,7 +8,6 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 from pbnn_core import _cuda_graph
-from pbnn_core._cuda_graph import _graph, _step
 from tests.pretend_gpu import pretend_gpu
 
 
@@ -22,14 +21,13 @@ def against_eager(gpu, monkeypatch):
     """Runs ``work(device)`` with graphs on and off, asserts that its tensors and the random
     streams agree, and gives the number of replays and the warnings."""
     monkeypatch.setattr(_cuda_graph, "FEWEST_CALLS", 10)
-    monkeypatch.setattr(_step, "_warned", set())
+    _cuda_graph._warn_once.cache_clear()
+    graphed = _cuda_graph._Graphed
 
     def run(work, switch):
         monkeypatch.setenv("PBNN_CUDA_GRAPHS", switch)
         place = pretend_gpu() if gpu == "pretend" else contextlib.nullcontext(torch.device("cuda"))
-        spy = mock.patch.object(
-            _graph.Graph, "replay", autospec=True, side_effect=_graph.Graph.replay
-        )
+        spy = mock.patch.object(graphed, "_replay", autospec=True, side_effect=graphed._replay)
         with place as device, spy as replay, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.manual_seed(0)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import pbnn_core as pb
-from pbnn_core._cuda_graph import _step
+from pbnn_core import _cuda_graph
 from tests import pretend_graph
 from tests.pretend_gpu import pretend_gpu
 
@@ -87,15 +87,15 @@ def test_replays_equal_calls(against_eager, options):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"inside": count}, "it changes 'weight'"),
-        ({"inside": lambda state: state.log.append(1) or 1.0}, "the length of a list"),
-        ({"inside": lambda state: setattr(state, "on_gpu", state.on_gpu / 2) or 1.0}, "'on_gpu'"),
+        ({"inside": count}, "a Python value"),
+        ({"inside": lambda state: state.log.append(1) or 1.0}, "a Python value"),
+        (
+            {"inside": lambda state: setattr(state, "on_gpu", state.on_gpu / 2) or 1.0},
+            "a Python value",
+        ),
         ({"inside": lambda state, ones=itertools.repeat(1.0): next(ones)}, "state is hidden"),  # noqa: B008
-        ({"inside": lambda state: 1.0 + (random.random() > 1)}, "random numbers on the CPU"),
-        ({"inside": lambda state: torch.rand(())}, "random numbers on the CPU"),
-        ({"inside": lambda state: torch.rand((), generator=torch.Generator())}, "new generator"),
-        ({"inside": lambda state: state.on_gpu.item()}, "waits for the device"),
-        ({"inside": lambda state: torch.ones(1).to(state.on_gpu)[0]}, "waits for the device"),
+        ({"inside": lambda state: state.on_gpu.item()}, "synchronizing"),
+        ({"inside": lambda state: torch.ones(1).to(state.on_gpu)[0]}, "synchronizing"),
         ({"fused": False}, "without fused=True"),
     ],
 )
@@ -104,7 +104,7 @@ def test_a_step_that_no_graph_can_repeat_is_never_captured(against_eager, option
     assert replays == 0 and reason in message and "may be wrong" not in message
 
 
-WEIGHT = 1.0
+WEIGHT, settings = 1.0, types.ModuleType("settings")
 
 
 @pytest.mark.parametrize(
@@ -116,6 +116,7 @@ WEIGHT = 1.0
         (lambda state: state.on_cpu, lambda state: state.on_cpu.fill_(2)),
         (lambda state: float(state.array[0]), lambda state: state.array.fill(2)),
         (lambda state: WEIGHT, lambda state: globals().update(WEIGHT=2.0)),
+        (lambda state: settings.beta, lambda state: setattr(settings, "beta", 2.0)),
         (lambda state: 1.0, lambda state: state.network.eval()),
         (lambda state: 1.0, lambda state: state.network[0].requires_grad_(False)),
         (lambda state: 1.0, lambda state: state.network.zero_grad()),
@@ -124,6 +125,7 @@ WEIGHT = 1.0
 def test_a_late_change_between_calls_is_seen_at_once(against_eager, inside, change):
     def work(device):
         globals().update(WEIGHT=1.0)
+        settings.beta = 1.0
         return loop(inside, late(change))(device)
 
     replays, (message,) = against_eager(work)
@@ -139,14 +141,31 @@ def raise_in_capture(state):
 @pytest.mark.parametrize(
     ("inside", "reason"),
     [
-        (raise_in_capture, "capture failed with ValueError: planted"),
-        (lambda state: torch.cuda.synchronize() or 1.0, "capture failed"),
-        (lambda state: 1.0 + torch.cuda.is_current_stream_capturing(), "does other things"),
+        (raise_in_capture, "planted"),
+        (lambda state: torch.cuda.synchronize() or 1.0, "not permitted"),
     ],
 )
 def test_a_failed_capture_leaves_no_trace(against_eager, inside, reason):
     replays, (message,) = against_eager(loop(inside))
     assert replays == 0 and reason in message
+
+
+@pytest.mark.parametrize(
+    "inside",
+    [
+        lambda state: 1.0 + (random.random() > 1),
+        lambda state: torch.rand(()),
+        lambda state: 1.0 + torch.cuda.is_current_stream_capturing(),
+    ],
+)
+def test_a_replay_that_differs_from_a_call_never_counts(against_eager, inside):
+    replays, (message,) = against_eager(loop(inside))
+    assert replays == 2 and "differed" in message and "may be wrong" not in message
+
+
+@pretend_only
+def test_a_generator_made_inside_the_step_gives_the_eager_draws(against_eager):
+    against_eager(loop(lambda state: torch.rand((), generator=torch.Generator())))
 
 
 def skip_the_update(graph, replay):
@@ -180,12 +199,12 @@ def test_a_value_that_no_guard_can_see_is_reported_by_a_later_check(monkeypatch,
     def rewrite(state):
         (tmp_path / "weight").write_text("2")
 
-    monkeypatch.setattr(_step, "_COMPARE_EVERY", 10)
+    monkeypatch.setattr(_cuda_graph, "_CHECK_EVERY", 10)
     (tmp_path / "weight").write_text("1")
     path = str(tmp_path / "weight")
     with (
         pretend_gpu() as device,
-        pytest.warns(match="last 4 steps were replayed, and may be wrong"),
+        pytest.warns(match="last 3 steps were replayed, and may be wrong"),
     ):
         loop(lambda state: float(np.loadtxt(path)), late(rewrite))(device)
 
@@ -201,7 +220,7 @@ def test_a_step_may_change_its_arguments_or_return_a_graph(against_eager):
         return rows, weight.grad
 
     replays, messages = against_eager(work)
-    assert replays == 0 and "changes its arguments" in messages[0] and "detached" in messages[1]
+    assert replays == 2 and "differed" in messages[0] and "detached" in messages[1]
 
 
 def test_a_number_among_the_arguments_is_not_frozen(against_eager):

@@ -128,7 +128,7 @@ def test_a_layer_that_counts_its_calls_is_not_frozen(against_eager):
     replays, (message,) = against_eager(
         lambda device: fitted(build(device, lambda: Annealed(1, 1)))
     )
-    assert replays == 0 and "it changes 'calls'" in message
+    assert replays == 0 and "a Python value" in message
 
 
 def test_a_learned_mask_is_replayed(against_eager):

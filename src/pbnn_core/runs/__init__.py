@@ -1,6 +1,6 @@
 """Running experiments: a chapter's profile and device, and sweeps over settings."""
 
-from pbnn_core.runs._graphed import graphed
+from pbnn_core._cuda_graph import graphed
 from pbnn_core.runs._profile import Run, start
 from pbnn_core.runs._resumable import resumable
 from pbnn_core.runs._sweep import sweep
