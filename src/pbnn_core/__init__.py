@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pbnn_core.models.functional_elbo import FunctionalELBO
 from pbnn_core.models.gaussian_process import GaussianProcess
 from pbnn_core.models.hmc_reference import HMCReference
+from pbnn_core.models.learned_mask import LearnedMask
 from pbnn_core.models.likelihoods import (
     BernoulliLikelihood,
     CategoricalLikelihood,
@@ -24,7 +25,6 @@ from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.posteriors import Posterior
 from pbnn_core.models.predictive import Predictive
 from pbnn_core.models.priors import GaussianPrior, PiecewisePrior, ScaleMixturePrior
-from pbnn_core.models.selection.learned import LearnedMask
 from pbnn_core.models.training.fit import History, fit
 from pbnn_core.models.vae import BinaryVAE
 

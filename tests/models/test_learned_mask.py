@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import pbnn_core as pb
 from pbnn_core import estimators
-from pbnn_core.models.selection.learned import _RATE_FACTOR, _Gates, _HeldOut
+from pbnn_core.models.learned_mask import _RATE_FACTOR, _GatedNetwork, _Gates
 from pbnn_core.models.training.step import Step
 from tests.models.test_training import NoWaiting
 
@@ -21,8 +21,7 @@ def tiny():
 
 def selection(rule, x, y, device="cpu", **options):
     model = pb.PartialBayes(tiny, fraction=0, seed=0, **options).to(device)
-    parts = rule._settings, model.weight_layout.loc, [2], 0.3, _HeldOut(x, y, None)
-    model.gates = _Gates(*parts, frozen=False, eligible=torch.ones(4, dtype=torch.bool))
+    model.gates = _Gates(rule, model, [2], 0.3, (x, y, None), train_points=True)
     return model, model.gates
 
 
@@ -36,7 +35,7 @@ def by_hand(z, means, noise, x, y):
 @pytest.mark.parametrize("kind", [estimators.RLOO, estimators.DoubleCV, estimators.RODEO])
 def test_the_gradient_is_that_of_the_sum_over_all_masks(kind, float64):
     x, y = X.double(), X.double().sin()
-    model, gates = selection(pb.LearnedMask(x, y), x, y, likelihood=pb.GaussianLikelihood(0.5))
+    model, _ = selection(pb.LearnedMask(x, y), x, y, likelihood=pb.GaussianLikelihood(0.5))
     means, noise = model.weight_layout.loc.detach(), torch.randn(6, 1, 4)
     logits, total = torch.randn(1, 4, requires_grad=True), 0
     for z in torch.tensor(list(itertools.product([0.0, 1.0], repeat=4))):
@@ -44,7 +43,9 @@ def test_the_gradient_is_that_of_the_sum_over_all_masks(kind, float64):
         total = total + Bernoulli(logits=logits).log_prob(z).sum().exp() * loss
 
     def f(z):
-        return gates.held_out_loss(model, z, means, torch.tensor(0.3).log(), noise, x, y)
+        return _GatedNetwork(model, means, torch.tensor(0.3).log(), noise).held_out_loss(
+            z, x, y, None
+        )
 
     estimator, mean = kind(), 0
     for _ in range(5):  # so that the control variates are not zero
@@ -58,7 +59,7 @@ def test_the_gradient_is_that_of_the_sum_over_all_masks(kind, float64):
 
 def test_the_gated_elbo_charges_open_gates_their_kl_and_shut_ones_their_decay():
     options = {"likelihood": pb.GaussianLikelihood(0.5), "weight_decay": 3.0}
-    model, gates = selection(pb.LearnedMask(X, X), X, X, **options)
+    model, _ = selection(pb.LearnedMask(X, X), X, X, **options)
     means, noise, z = (
         model.weight_layout.loc.detach(),
         torch.randn(6, 1, 4),
@@ -68,7 +69,8 @@ def test_the_gated_elbo_charges_open_gates_their_kl_and_shut_ones_their_decay():
     expected = (z * kl + (1 - z) * 1.5 * means**2).sum()
     expected -= 2 * by_hand(z, means, noise[:, 0], X, X).mean(0).sum()
     log_std = torch.full((1, 4), 0.3).log()
-    loss = gates.negative_elbo(model, z.view(1, 1, 4), means, log_std, noise, X, X, 40)
+    network = _GatedNetwork(model, means, log_std, noise)
+    loss = network.negative_elbo(z.view(1, 1, 4), X, X, dataset_size=40)
     assert_close(loss.squeeze(), expected)
 
 

@@ -31,6 +31,7 @@ _UNPLAYED = -(2**20)  # the target of the arms that a round did not play
 
 class _PlayedArm(GaussianLikelihood):
     ignore_index = _UNPLAYED
+    output_role, is_gaussian = None, False  # the shortcuts for Gaussian noise ignore no target
 
 
 @dataclass

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import MultivariateNormal
 from torch.linalg import solve_triangular
 
 from pbnn_core import _checks, _progress, _random
@@ -54,7 +55,8 @@ class GaussianProcess(nn.Module):
     def log_marginal_likelihood(self, x: Any, y: Any) -> Tensor:
         """The log-density of the targets, :eq:`gp-evidence`; differentiable in the parameters."""
         x, y = self._data(x, y)
-        return _Evidence.apply(self._noisy_covariance(x), y)
+        L = cholesky(self._noisy_covariance(x))
+        return MultivariateNormal(torch.zeros_like(y), scale_tril=L).log_prob(y)
 
     def fit(
         self, x: Any, y: Any, *, steps: int = 300, lr: float = 0.05, progress: bool = True
@@ -66,7 +68,11 @@ class GaussianProcess(nn.Module):
         with torch.enable_grad(), _progress.bar(steps, "GP", show=progress) as bar:
             for step in range(steps):
                 optimizer.param_groups[0]["lr"] = lr * min(1, 2 * (1 - step / steps))
-                (-_Evidence.apply(self._noisy_covariance(x), y)).backward()
+                # The loss's gradient in K takes one inverse; autograd would take several.
+                K = self._noisy_covariance(x)
+                L = cholesky(K.detach())
+                alpha = torch.cholesky_solve(y[:, None], L)[:, 0]
+                K.backward((torch.cholesky_inverse(L) - alpha.outer(alpha)) / 2)
                 optimizer.step()
                 optimizer.zero_grad()
                 if self.log_noise.requires_grad:
@@ -133,19 +139,3 @@ def cholesky(covariance: Tensor) -> Tensor:
     if failed.any():
         raise FloatingPointError("the covariance is singular; standardise the data, or add noise")
     return root
-
-
-class _Evidence(torch.autograd.Function):
-    """Its gradient in closed form takes one inverse; autograd through Cholesky takes several."""
-
-    @staticmethod
-    def forward(ctx: Any, covariance: Tensor, y: Tensor) -> Tensor:
-        root = cholesky(covariance)
-        alpha = torch.cholesky_solve(y[:, None], root)[:, 0]
-        ctx.save_for_backward(root, alpha)
-        return -y @ alpha / 2 - root.diagonal().log().sum() - len(y) * math.log(2 * math.pi) / 2
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        root, alpha = ctx.saved_tensors
-        return (alpha.outer(alpha) - torch.cholesky_inverse(root)) * (grads[0] / 2), None
