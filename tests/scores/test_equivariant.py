@@ -132,6 +132,15 @@ def test_a_large_group_is_checked_to_the_last_matrix():
         scores.Equivariant(scores.SSGE(), permutations(6)[:-1])
 
 
+def test_a_group_is_checked_while_denormals_are_flushed():
+    torch.set_flush_denormal(True)
+    try:
+        for group in (permutations(5), rotations(64)):
+            scores.Equivariant(scores.SSGE(), group)
+    finally:
+        torch.set_flush_denormal(False)
+
+
 @pytest.mark.parametrize(
     ("group", "message"),
     [

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import pbnn_core as pb
 from pbnn_core import scores
-from pbnn_core.scores import _repeats
+from pbnn_core.scores import _degenerate
 
 pytestmark = pytest.mark.usefixtures("float64")
 KERNELS = [scores.SSGE, scores.Stein, scores.Tikhonov, scores.Landweber, scores.NuMethod]
@@ -68,7 +68,7 @@ def test_independent_rows_stay_apart_even_sorted_or_in_many_narrow_modes():
     modes = centres[torch.randint(25, (500,))] + 0.02 * torch.randn(500, 2)
     listed = torch.cat([torch.randn(100, 2) - 4, torch.randn(100, 2) + 4])
     for x in (modes, listed, torch.randn(200, 1).sort(0).values, torch.randn(30, 50)):
-        assert _repeats.groups(x).tolist() == list(range(len(x)))
+        assert _degenerate.groups(x).tolist() == list(range(len(x)))
 
 
 def test_a_network_is_validated_on_rows_that_it_has_not_seen():

@@ -65,6 +65,14 @@ def test_flat_directions_and_few_samples_stay_finite_and_the_estimator_is_not_to
         mine(x)
 
 
+def test_a_divergence_from_fewer_samples_than_dimensions_is_refused_with_advice_that_works():
+    std = torch.tensor(1.0, requires_grad=True)
+    x, prior = std * torch.randn(64, 128), {"log_prob": lambda x: -x.square().sum(-1) / 2}
+    with pytest.raises(ValueError, match=r"more rows than columns.*estimator=Gaussian\(\)"):
+        scores.kl_surrogate(x, **prior)
+    assert abs(slope(scores.kl_surrogate(x, estimator=scores.Gaussian(), **prior), std)) < 0.1 * 128
+
+
 def test_bad_input_is_named():
     x = torch.randn(20, 2)
     for call, message in [

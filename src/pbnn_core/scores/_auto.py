@@ -4,16 +4,15 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pbnn_core import _checks, _progress, _random
-from pbnn_core.scores import _repeats
 from pbnn_core.scores._base import ScoreEstimator, checked_samples
+from pbnn_core.scores._degenerate import for_cross_validation, shuffled
 from pbnn_core.scores._iterative import NuMethod
-from pbnn_core.scores._span import Span
 from pbnn_core.scores._spectral import SSGE, Stein
 
 #: A method, the bandwidth's power of 2, and a capacity: 0 is the usual regulariser, more is weaker.
@@ -75,74 +74,50 @@ def auto(samples: Any, *, seed: int = 0, progress: bool = True) -> ScoreEstimato
     """
     samples = checked_samples("samples", samples, minimum=2 * _FOLDS).detach()
     seed = _random.derive(_random.resolve(seed), "folds")
-    sets = _sets(samples.double())
-    independent = sum(x.shape[:-2].numel() * _effective_count(groups) for x, groups in sets)
-    folds = range(min(_FOLDS, math.ceil(_FOLDS * 500 / independent)))
-    splits = [_split(x, groups, fold, seed) for x, groups in sets for fold in folds]
-    sizes = torch.cat([split.total(torch.ones_like(split.held[..., 0])) for split in splits])
+    sets = [for_cross_validation(x) for x in samples.double().reshape(-1, *samples.shape[-2:])]
+    independent = sum(_effective_count(groups) for _, groups in sets)
+    if all(x.shape == (int(groups.max()) + 1, samples.shape[-1]) for x, groups in sets):
+        sets = [(samples.double(), sets[0][1])]  # no repeats, no flat direction: fit them at once
+    count = min(_FOLDS, math.ceil(_FOLDS * 500 / independent))
+    folds = [_Fold(x, groups, index, seed) for x, groups in sets for index in range(count)]
+    sizes = torch.cat([fold.by_group(torch.ones_like(fold.held[..., 0])) for fold in folds])
 
+    @functools.cache
+    def losses(setting: _Setting) -> Tensor:
+        bar.update()
+        return torch.cat([fold.losses(setting) for fold in folds])
+
+    def gain_lower_bound(old: _Setting, new: _Setting) -> float:
+        gain = losses(old) - losses(new)
+        mean = gain.sum() / sizes.sum()
+        return float(mean - (gain - mean * sizes).std() * len(gain) ** 0.5 / sizes.sum())
+
+    best, visited = ("nu", 4, 1), set()
+    starts = [("nu", 3, 0), ("nu", 1, 0), ("nu", -1, 0), ("stein", 0, 0), ("ssge", 0, 0)]
     with _progress.bar(0, "auto", show=progress) as bar:
-
-        @functools.cache
-        def losses(setting: _Setting) -> Tensor:
-            terms = []
-            for split in splits:
-                score = _estimator(setting, split.independent).fit(split.rest)
-                terms.append(
-                    split.total(score_matching_loss(score, split.held, probes=2, seed=seed))
-                )
-            bar.update()
-            return torch.cat(terms)
-
-        def gain_lower_bound(old: _Setting, new: _Setting) -> float:
-            gain = losses(old) - losses(new)
-            mean = gain.sum() / sizes.sum()
-            return float(mean - (gain - mean * sizes).std() * len(gain) ** 0.5 / sizes.sum())
-
-        best: _Setting = ("nu", 4, 1)
-        options = [("nu", 3, 0), ("nu", 1, 0), ("nu", -1, 0), ("stein", 0, 0), ("ssge", 0, 0)]
-        visited = set()
         while best not in visited:
             visited.add(best)
-            candidates = [best, *options, *_neighbours(best)]
+            candidates = [best, *starts, *_neighbours(*best)]
             best = max(candidates, key=functools.partial(gain_lower_bound, best))
-    return _estimator(best, independent / samples.shape[:-2].numel()).fit(samples)
+    return _estimator(*best, independent / samples.shape[:-2].numel()).fit(samples)
 
 
-class _Split(NamedTuple):
-    rest: Tensor
-    independent: float  # rows in `rest`
-    held: Tensor
-    groups: Tensor  # of the held-out rows, from 0
+class _Fold:
+    def __init__(self, x: Tensor, groups: Tensor, index: int, seed: int) -> None:
+        places, rows = shuffled(groups, _random.generator(seed))
+        held = places.unique().tensor_split(_FOLDS)[index]
+        is_held, self.seed = torch.isin(places, held), seed
+        self.rest, self.count = x[..., rows[~is_held], :], _effective_count(places[~is_held])
+        self.held, self.groups = x[..., rows[is_held], :], places[is_held] - held[0]
 
-    def total(self, values: Tensor) -> Tensor:
-        """Of each group, since groups are independent and their rows are not."""
+    def losses(self, setting: _Setting) -> Tensor:
+        score = _estimator(*setting, self.count).fit(self.rest)
+        return self.by_group(score_matching_loss(score, self.held, probes=2, seed=self.seed))
+
+    def by_group(self, values: Tensor) -> Tensor:
+        """The total of each held-out group, since groups are independent and their rows are not."""
         totals = values.new_zeros(*values.shape[:-1], int(self.groups[-1]) + 1)
         return totals.index_add_(-1, self.groups, values).flatten()
-
-
-def _sets(samples: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Samples in the coordinates of their span, with their rows' groups. The batch stays in one
-    piece if it has no repeats and no flat direction."""
-    sets, is_plain = [], True
-    for x in samples.reshape(-1, *samples.shape[-2:]):
-        groups = _repeats.groups(x)
-        if (count := int(groups.max()) + 1) < 2 * _FOLDS:
-            raise ValueError(f"samples must have at least {2 * _FOLDS} distinct rows, got {count}")
-        span = Span(x, count)
-        sets.append((span.coordinates(x), groups))
-        is_plain &= span.is_whole and count == len(x)
-    return [(samples, groups)] if is_plain else sets
-
-
-def _split(x: Tensor, groups: Tensor, fold: int, seed: int) -> _Split:
-    count = int(groups.max()) + 1
-    order = torch.randperm(count, generator=_random.generator(seed)).to(x.device)
-    rows, places = _repeats.shuffled(groups, order)
-    held = torch.arange(count, device=x.device).tensor_split(_FOLDS)[fold]
-    is_held = (held[0] <= places) & (places <= held[-1])
-    rest, independent = x[..., rows[~is_held], :], _effective_count(places[~is_held])
-    return _Split(rest, independent, x[..., rows[is_held], :], places[is_held] - held[0])
 
 
 def _effective_count(groups: Tensor) -> float:
@@ -150,14 +125,12 @@ def _effective_count(groups: Tensor) -> float:
     return len(groups) ** 2 / int(groups.bincount().square().sum())
 
 
-def _neighbours(setting: _Setting) -> list[_Setting]:
-    method, power, capacity = setting
+def _neighbours(method: str, power: int, capacity: int) -> list[_Setting]:
     grid = itertools.product(range(power - 1, power + 2), range(capacity - 1, capacity + 2))
     return [(method, p, c) for p, c in grid if -6 <= p <= 4 and -3 <= c <= 6]
 
 
-def _estimator(setting: _Setting, count: float) -> ScoreEstimator:
-    method, power, capacity = setting
+def _estimator(method: str, power: int, capacity: int, count: float) -> ScoreEstimator:
     if method == "nu":
         return NuMethod(steps=math.ceil(count**0.5 / 2 * 1.5**capacity), bandwidth=2.0**power)
     if method == "stein":

@@ -1,5 +1,6 @@
 """What every score estimator shares: ``fit``, the call, and their checks."""
 
+import copy
 from abc import ABC, abstractmethod
 from typing import Any, Self
 
@@ -35,11 +36,11 @@ class ScoreEstimator(ABC):
         self._samples = samples
         return self
 
-    def __call__(self, z: Any) -> Tensor:
+    def __call__(self, z: Any, *args: Any, **kwargs: Any) -> Tensor:
         """The score at ``[..., N, d]``, of that shape. It is differentiable in ``z``, and each
-        row's result is independent of the other rows."""
+        row's result is independent of the other rows. Some estimators take more arguments."""
         z = self._points(z)
-        return self._score(z).to(z.dtype)
+        return self._score(z, *args, **kwargs).to(z.dtype)
 
     def at_samples(self) -> Tensor:
         """The score at the samples that were fitted, ``[..., M, d]``."""
@@ -54,7 +55,7 @@ class ScoreEstimator(ABC):
     def _fit(self, samples: Tensor) -> None: ...
 
     @abstractmethod
-    def _score(self, z: Tensor) -> Tensor: ...
+    def _score(self, z: Tensor, *args: Any, **kwargs: Any) -> Tensor: ...
 
     def _fitted(self) -> Tensor:
         if not hasattr(self, "_samples"):
@@ -69,6 +70,14 @@ class ScoreEstimator(ABC):
             wanted = ", ".join(map(str, [*samples.shape[:-2], "N", samples.shape[-1]]))
             raise ValueError(f"z must have shape [{wanted}], as fitted; got {tuple(z.shape)}")
         return z.to(samples.device)
+
+
+def copied(estimator: ScoreEstimator, *, discounts_repeats: bool = True) -> ScoreEstimator:
+    if not isinstance(estimator, ScoreEstimator):
+        raise TypeError(f"estimator must be a score estimator such as SSGE(), got {estimator!r}")
+    own = copy.copy(estimator)
+    own._discounts_repeats = discounts_repeats  # noqa: SLF001  (our own copy)
+    return own
 
 
 def _floats(values: Any) -> Tensor:

@@ -3,16 +3,12 @@
 import torch
 from torch import Tensor
 
-from pbnn_core.scores import _repeats
 from pbnn_core.scores._base import ScoreEstimator
-from pbnn_core.scores._span import Span
-
-_FOLDS = 10
-_FLAT = 1e-12  # a variance, as a share of the largest
+from pbnn_core.scores._degenerate import for_cross_validation
 
 
 class Gaussian(ScoreEstimator):
-    """The score of a Gaussian fitted to the samples.
+    """The score of a Gaussian fitted to the samples, :eq:`shrunk-gaussian`.
 
     It is linear, so it misses modes and curves. But it needs few samples, and it keeps pulling
     inward far from them, where a kernel estimate fades to zero.
@@ -41,7 +37,7 @@ class Gaussian(ScoreEstimator):
             ridge, scale = chosen.view(*samples.shape[:-2], 1, 2).split(1, -1)
             self._along, self._across = scale / (variances + ridge), scale / ridge
         else:
-            self._along = torch.where(variances > _FLAT * variances[..., :1], 1 / variances, 0)
+            self._along = torch.where(variances > 1e-12 * variances[..., :1], 1 / variances, 0)
             self._across = variances.new_zeros(())
 
     def _score(self, z: Tensor) -> Tensor:
@@ -60,22 +56,13 @@ def _principal_axes(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _cross_validated(x: Tensor) -> Tensor:
-    """The ridge and the scale for one set ``[M, d]``.
-
-    With P the inverse of the covariance plus a ridge, the held-out loss of ``-c P (z - mean)`` is
-    ``c^2 square / 2 - c trace``. So the best c is ``trace / square``, and only the ridge is
-    searched.
-    """
-    groups = _repeats.groups(x)
-    if (count := int(groups.max()) + 1) < _FOLDS:
-        raise ValueError(
-            f"samples must have at least {_FOLDS} distinct rows, got {count}; or pass shrink=False"
-        )
-    x = Span(x, count).coordinates(x)
+    """The ridge and the scale c for one set ``[M, d]``, by ten folds. The held-out loss is
+    ``c^2 square / 2 - c trace``, so the best c is ``trace / square``, and the ridge is searched."""
+    x, groups = for_cross_validation(x, "; or pass shrink=False")
     ridges = x.var(0).mean() * torch.logspace(-10, 3, 53, dtype=x.dtype, device=x.device)
     square, trace = torch.zeros_like(ridges), torch.zeros_like(ridges)
-    for fold in range(_FOLDS):
-        is_held = groups % _FOLDS == fold
+    for fold in range(10):
+        is_held = groups % 10 == fold
         mean, variances, axes = _principal_axes(x[~is_held])
         offset = x[is_held] - mean
         coordinates = offset @ axes.T

@@ -3,41 +3,18 @@
 import math
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pbnn_core import _checks
+from pbnn_core.scores._degenerate import Span
 from pbnn_core.scores._kernels import KernelEstimator, radial_derivatives, weighted_differences
-from pbnn_core.scores._span import Span
 
-#: Multiplies coefficients ``[..., M, d]`` by the kernel between the samples themselves.
+#: Multiplies coefficients ``[..., M, d]`` by the matrix-valued kernel.
 _Gram = Callable[[Tensor], Tensor]
-
-
-class _MatrixKernel:
-    """The matrix-valued kernel between the points ``z`` and the samples ``x``, which span ``d``
-    dimensions."""
-
-    def __init__(
-        self, name: str, curl_free: bool, z: Tensor, x: Tensor, t: Tensor, d: Tensor
-    ) -> None:
-        self.z, self.x, self.outer = z, x, None
-        if curl_free:
-            self.identity, self.outer, third = radial_derivatives(name, t, 3)[1:]
-            weights = (t * third).neg_().addcmul_(self.outer, d + 2)
-        else:
-            self.identity, weights = radial_derivatives(name, t, 1)
-        #: The mean over the samples of the kernel's divergence in them.
-        self.zeta = weighted_differences(weights, z, x) / x.shape[-2]
-
-    def __matmul__(self, c: Tensor) -> Tensor:
-        if self.outer is None:
-            return self.identity @ c
-        along = _projections(self.z, self.x, c) * self.outer
-        return self.identity @ c - weighted_differences(along, self.z, self.x)
 
 
 def _projections(z: Tensor, x: Tensor, c: Tensor) -> Tensor:
@@ -46,6 +23,8 @@ def _projections(z: Tensor, x: Tensor, c: Tensor) -> Tensor:
 
 
 class _Iterative(KernelEstimator):
+    """The estimate is ``a * zeta + kernel @ c``. A subclass finds the number a and the array c."""
+
     def __init__(self, curl_free: bool, kernel: str, bandwidth: float, width: Any) -> None:
         self.curl_free = bool(curl_free)
         super().__init__(kernel, bandwidth, width)
@@ -68,29 +47,40 @@ class _Iterative(KernelEstimator):
         z = self._points(z)
         return self._in_chunks(potential, z).squeeze(-1).to(z.dtype)
 
+    def _kernel(self, z: Tensor, t: Tensor) -> tuple[_Gram, Tensor]:
+        """The kernel between ``z`` and the samples, and ``zeta(z)``, its mean divergence."""
+        x, M = self._x, t.shape[-1]
+        if not self.curl_free:
+            k, slope = radial_derivatives(self.kernel, t, 1)
+            return k.matmul, weighted_differences(slope, z, x) / M
+        first, second, third = radial_derivatives(self.kernel, t, 3)[1:]
+
+        def times(c: Tensor) -> Tensor:
+            return first @ c - weighted_differences(_projections(z, x, c) * second, z, x)
+
+        weights = (t * third).neg_().addcmul_(second, self._span.dimension + 2)
+        return times, weighted_differences(weights, z, x) / M
+
     def _solve(self, t: Tensor) -> None:
         self._span = Span(self._x, t.shape[-1] / self._copies)
+        # In blocks of rows, to keep temporaries small.
         blocks = list(map(self._kernel, self._chunks(self._x), self._chunks(t)))
-        zeta = torch.cat([block.zeta for block in blocks], -2)
 
-        def gram(c: Tensor) -> Tensor:  # in blocks of rows, to keep temporaries small
-            return torch.cat([block @ c for block in blocks], -2)
+        def gram(c: Tensor) -> Tensor:
+            return torch.cat([times(c) for times, _ in blocks], -2)
 
+        zeta = torch.cat([rows for _, rows in blocks], -2)
         self._a, self._c = self._iterate(gram, zeta, t.shape[-1])
-
-    def _kernel(self, z: Tensor, t: Tensor) -> _MatrixKernel:
-        return _MatrixKernel(self.kernel, self.curl_free, z, self._x, t, self._span.dimension)
 
     def _standardised(self, z: Tensor) -> Tensor:
         return self._span.project(super()._standardised(z))
 
     def _standardised_score(self, z: Tensor, t: Tensor) -> Tensor:
-        kernel = self._kernel(z, t)
-        return self._a * kernel.zeta + kernel @ self._c
+        times, zeta = self._kernel(z, t)
+        return self._a * zeta + times(self._c)
 
     @abstractmethod
-    def _iterate(self, gram: _Gram, zeta: Tensor, M: int) -> tuple[float, Tensor]:
-        """The ``a`` and ``c`` of the estimate, ``a * zeta + kernel @ c``."""
+    def _iterate(self, gram: _Gram, zeta: Tensor, M: int) -> tuple[float, Tensor]: ...
 
 
 class Tikhonov(_Iterative):
@@ -184,10 +174,8 @@ class Landweber(_Iterative):
         super().__init__(curl_free, kernel, bandwidth, width)
 
     def _iterate(self, gram: _Gram, zeta: Tensor, M: int) -> tuple[float, Tensor]:
-        a, c = 0.0, torch.zeros_like(zeta)
-        for _ in range(self.steps or math.ceil(M / self._copies / 3)):
-            a, c = a - 1, c - (a * zeta + gram(c)) / M
-        return a, c
+        steps = self.steps or math.ceil(M / self._copies / 3)
+        return _descend(gram, zeta, [(0, 1)] * steps)
 
 
 class NuMethod(_Iterative):
@@ -224,13 +212,22 @@ class NuMethod(_Iterative):
 
     def _iterate(self, gram: _Gram, zeta: Tensor, M: int) -> tuple[float, Tensor]:
         nu, h = self.nu, self.step_size
-        previous_a, a = 0.0, -h * (4 * nu + 2) / (4 * nu + 1)
-        previous_c = c = torch.zeros_like(zeta)
+        schedule = [(0.0, h * (4 * nu + 2) / (4 * nu + 1))]
         for n in range(2, (self.steps or round((M / self._copies) ** 0.5 / 2)) + 1):
             shared = (2 * n + 2 * nu - 1) / ((n + 2 * nu - 1) * (2 * n + 4 * nu - 1))
             u = shared * (n - 1) * (2 * n - 3) / (2 * n + 2 * nu - 3)
-            w = shared * 4 * h * (n + nu - 1)
-            gradient = a * zeta + gram(c) if n > 2 else a * zeta
-            previous_c, c = c, c + u * (c - previous_c) - w / M * gradient
-            previous_a, a = a, a + u * (a - previous_a) - w
-        return a, c
+            schedule.append((u, shared * 4 * h * (n + nu - 1)))
+        return _descend(gram, zeta, schedule)
+
+
+def _descend(
+    gram: _Gram, zeta: Tensor, schedule: Iterable[tuple[float, float]]
+) -> tuple[float, Tensor]:
+    """``s += u (s - previous s) - omega (L s + zeta)`` from 0, for each pair ``(u, omega)``."""
+    a = previous_a = 0.0
+    c = previous_c = torch.zeros_like(zeta)
+    for n, (u, omega) in enumerate(schedule):
+        s = a * zeta + gram(c) if n > 1 else a * zeta  # c is still 0
+        previous_c, c = c, c + u * (c - previous_c) - omega / zeta.shape[-2] * s
+        previous_a, a = a, a + u * (a - previous_a) - omega
+    return a, c

@@ -1,23 +1,21 @@
 """Kernel algebra by matrix products, in float64 and in units of the bandwidth."""
 
 import contextlib
-import math
-import os
 from abc import abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
 from pbnn_core import _checks
 from pbnn_core._pairwise import rbf, squared_distances
 from pbnn_core.scores._base import ScoreEstimator
-from pbnn_core.scores._repeats import copies
+from pbnn_core.scores._degenerate import copies
 
 _CHUNK = 2**19  # pairs of a point and a sample that are held at once
-_MATRICES = 7  # M x M matrices alive at the peak of a fit
 
 
 def weighted_differences(weights: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -98,20 +96,16 @@ def _median_over_pairs(t: Tensor, x: Tensor) -> Tensor:
 
 def _check_memory(samples: Tensor) -> None:
     count = samples.shape[-2]
-    needed = _MATRICES * 8 * samples.shape[:-1].numel() * count
-    if needed > 2**28 and needed > (available := _total_memory(samples.device)):
+    if (needed := 7 * 8 * samples.shape[:-1].numel() * count) < 2**28:  # 7 matrices at the peak
+        return
+    available = psutil.virtual_memory().total
+    with contextlib.suppress(ValueError, OSError):  # a container's share
+        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    if samples.is_cuda:
+        available = torch.cuda.get_device_properties(samples.device).total_memory
+    if needed > available:
         raise MemoryError(
             f"samples of shape {tuple(samples.shape)} need about {needed / 1e9:,.0f} GB for their "
             f"kernel matrices, and {samples.device} has {available / 1e9:,.0f} GB; take at most "
-            f"{int(count * math.sqrt(available / needed)):,} rows, or use Sliced or Denoising"
+            f"{int(count * (available / needed) ** 0.5):,} rows, or use Sliced or Denoising"
         )
-
-
-def _total_memory(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    limits = [math.inf]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))  # a container's share
-    return min(limits)

@@ -10,12 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from pbnn_core import _checks, _cuda_graph, _progress, _random
-from pbnn_core.scores import _repeats
 from pbnn_core.scores._base import ScoreEstimator, checked_samples
-from pbnn_core.scores._span import Span
+from pbnn_core.scores._degenerate import Span, groups, shuffled
 
 
 class _Neural(ScoreEstimator):
+    """One network and one training, on standardised samples. A subclass gives the loss."""
+
+    _default_noise = 0.0
+    _least_precision = torch.float32
+    _divides_by_noise = False
+
     def __init__(
         self,
         *,
@@ -37,14 +42,11 @@ class _Neural(ScoreEstimator):
             raise ValueError(f"{name} fits one sample [M, d] at a time, got {tuple(samples.shape)}")
         self._centre = samples.double().mean(0)
         self._scale = samples.double().var(0).mean().sqrt().item()
-        self._dtype = torch.promote_types(samples.dtype, self._least_precision())
-        groups = _repeats.groups(samples)
-        count = int(groups.max()) + 1
+        self._dtype = torch.promote_types(samples.dtype, self._least_precision)
         seed = _random.derive(_random.resolve(self.seed), "score network")
         with _random.seeded(seed, samples.device):
-            order = torch.randperm(count, device=samples.device)
-            rows, places = _repeats.shuffled(groups, order)
-            held_out = min(int((places < max(count // 5, 1)).sum()), 2000)
+            places, rows = shuffled(groups(samples))
+            held_out = min(int((places < max((int(places[-1]) + 1) // 5, 1)).sum()), 2000)
             validation, x = rows[:held_out], rows[places > places[held_out - 1]]
             self._train(self._standardise(samples[x]), self._standardise(samples[validation]), seed)
 
@@ -84,25 +86,20 @@ class _Neural(ScoreEstimator):
         network.load_state_dict(best_state)
         network.requires_grad_(False)
 
-    def _least_precision(self) -> torch.dtype:
-        return torch.float32
-
     def _standardise(self, z: Tensor) -> Tensor:
         return ((z - self._centre) / self._scale).to(self._dtype)
 
     def _standardised_score(self, x: Tensor, noise: Tensor) -> Tensor:
         """A standard Gaussian's score at this noise, plus the network's correction."""
-        variance = 1 + noise.square()
+        per_std = (1 + noise.square()).rsqrt()
         level = (noise + 1e-3).log().expand(*x.shape[:-1], 1) / 2
-        correction = self._network(torch.cat([x * variance.rsqrt(), level], -1))
-        return (correction / self._output_divisor(noise) - x * variance.rsqrt()) * variance.rsqrt()
+        correction = self._network(torch.cat([x * per_std, level], -1))
+        correction = correction / noise if self._divides_by_noise else correction
+        return (correction - x * per_std) * per_std
 
-    def _output_divisor(self, noise: Tensor) -> Tensor | float:
-        return 1.0
-
-    def _noisy_score(self, z: Tensor, noise: float) -> Tensor:
-        x = self._standardise(z)
-        return self._standardised_score(x, x.new_full((1,), noise)) / self._scale
+    def _score(self, z: Tensor, noise: float | None = None) -> Tensor:
+        x, tau = self._standardise(z), self._default_noise if noise is None else noise / self._scale
+        return self._standardised_score(x, x.new_full((1,), tau)) / self._scale
 
     def _denoising_loss(self, x: Tensor, noise: Tensor) -> Tensor:
         # Opposite draws cancel the part of the gradient that grows as the noise shrinks.
@@ -157,9 +154,6 @@ class Sliced(_Neural):
         square = s.square().sum(-1) if self.reduce_variance else along.square()
         return ((slope * v).sum(-1) + square / 2).mean()
 
-    def _score(self, z: Tensor) -> Tensor:
-        return self._noisy_score(z, 0)
-
 
 class Denoising(_Neural):
     """A denoising autoencoder, :eq:`denoising`. It estimates the score of the *noisy* data.
@@ -177,21 +171,15 @@ class Denoising(_Neural):
 
     def __init__(self, *, noise: float = 0.1, **options: Any) -> None:
         self.noise = _checks.positive("noise", noise)
+        # The part of the loss that depends on the score is of size noise^2, beside a constant near
+        # 1. Float32 would round it away, and unscaled its gradient would sink below Adam's eps.
+        self._default_noise = max(self.noise, 1e-5)
+        self._least_precision = torch.float64 if self.noise < 0.01 else torch.float32
         super().__init__(**options)
 
-    # The part of the loss that depends on the score is of size noise^2, beside a constant near 1.
-    # For small noise float32 would round it away, and its gradient would sink below Adam's eps.
-    # Float64 resolves it down to a noise of 1e-5, which stands in for any that is smaller.
-
-    def _least_precision(self) -> torch.dtype:
-        return torch.float64 if self.noise < 0.01 else torch.float32
-
     def _loss(self, x: Tensor) -> Tensor:
-        noise = max(self.noise, 1e-5)
-        return self._denoising_loss(x, x.new_full((1,), noise)) * max(0.01 / noise, 1) ** 2
-
-    def _score(self, z: Tensor) -> Tensor:
-        return self._noisy_score(z, max(self.noise, 1e-5))
+        tau = self._default_noise
+        return self._denoising_loss(x, x.new_full((1,), tau)) * max(0.01 / tau, 1) ** 2
 
 
 class NoiseConditional(_Neural):
@@ -211,11 +199,13 @@ class NoiseConditional(_Neural):
         tensor([[-1.]])
     """
 
+    _divides_by_noise = True  # near a thin ridge of the data, the score grows as 1 / noise
+
     def __init__(
         self, *, largest: float = 4.0, smallest: float = 0.03, levels: int = 10, **options: Any
     ) -> None:
         self.largest = _checks.positive("largest", largest)
-        self.smallest = _checks.positive("smallest", smallest)
+        self.smallest = self._default_noise = _checks.positive("smallest", smallest)
         if largest <= smallest:
             raise ValueError(f"largest must exceed smallest, got {largest} and {smallest}")
         self.levels = _checks.count("levels", levels, minimum=2)
@@ -229,20 +219,11 @@ class NoiseConditional(_Neural):
 
     def __call__(self, z: Any, noise: float | None = None) -> Tensor:
         """The score of the data plus noise of this std, in their units; by default the smallest."""
-        if noise is None:
-            return super().__call__(z)
-        z = self._points(z)
-        return self._noisy_score(z, _checks.positive("noise", noise) / self._scale).to(z.dtype)
+        return super().__call__(z, None if noise is None else _checks.positive("noise", noise))
 
     def _noise_std(self, index: Any) -> Any:
         return self.largest * (self.smallest / self.largest) ** (index / (self.levels - 1))
 
-    def _output_divisor(self, noise: Tensor) -> Tensor:
-        return noise  # near a thin ridge of the data, the score grows as 1 / noise
-
     def _loss(self, x: Tensor) -> Tensor:
         index = torch.randint(self.levels, (len(x), 1), device=x.device)
         return self._denoising_loss(x, self._noise_std(index.to(x.dtype)))
-
-    def _score(self, z: Tensor) -> Tensor:
-        return self._noisy_score(z, self.smallest)

@@ -1,13 +1,12 @@
 """Scalars whose gradients are those of an entropy, a KL divergence or a mutual information."""
 
-import copy
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from pbnn_core import _checks
-from pbnn_core.scores._base import ScoreEstimator, checked_samples
+from pbnn_core.scores._base import ScoreEstimator, checked_samples, copied
 from pbnn_core.scores._spectral import Stein
 
 
@@ -61,12 +60,8 @@ class Whitened(ScoreEstimator):
 
 
 def _fitted_copy(estimator: ScoreEstimator | None, samples: Tensor) -> ScoreEstimator:
-    if estimator is not None and not isinstance(estimator, ScoreEstimator):
-        raise TypeError(f"estimator must be a score estimator such as SSGE(), got {estimator!r}")
-    own = Whitened() if estimator is None else copy.copy(estimator)
-    # A training batch is drawn independently, and its chance repeats must not move the regulariser
-    # from step to step.
-    own._discounts_repeats = False  # noqa: SLF001  (our own copy)
+    # A training batch's chance repeats must not move the regulariser from step to step.
+    own = copied(Whitened() if estimator is None else estimator, discounts_repeats=False)
     return own.fit(samples)
 
 
@@ -99,7 +94,8 @@ def kl_surrogate(
     """A number whose gradient is that of KL(q || p), :eq:`kl-gradient`. Its value means nothing.
 
     Args:
-        x: Samples of q, as for :func:`entropy_surrogate`.
+        x: Samples of q, as for :func:`entropy_surrogate`. With ``log_prob`` and :class:`Whitened`,
+            M must exceed d.
         log_prob: Of p, up to a constant; maps ``[..., M, d]`` to ``[..., M]``.
         prior_samples: Samples of p, ``[..., N, d]``, in place of ``log_prob``. No gradient reaches
             them. They should cover ``x``: elsewhere p's score is a guess.
@@ -114,6 +110,11 @@ def kl_surrogate(
     """
     x = checked_samples("x", x)
     if log_prob is not None and prior_samples is None:
+        if x.shape[-2] <= x.shape[-1] and isinstance(estimator, Whitened | None):
+            raise ValueError(  # its entropy would not resist the prior outside their span
+                f"x must have more rows than columns, got {tuple(x.shape)}; draw more samples, or "
+                "pass estimator=Gaussian()"
+            )
         advice = "; sum over the last dimension, or wrap p in torch.distributions.Independent"
         log_p = _checks.returned("log_prob", log_prob(x), x.shape[:-1], advice)
     elif log_prob is None and prior_samples is not None:

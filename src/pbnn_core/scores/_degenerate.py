@@ -1,7 +1,7 @@
-"""Rows that repeat one another, as those of a bootstrap sample or of a Markov chain do.
+"""Samples that have no density: their rows repeat, or they do not vary in some direction.
 
-They keep their weight, but tell less than as many independent rows. And a held-out row must take
-its repeats with it, or the best fit to it is a spike at each sample.
+A score-matching loss has no minimum on either. So a held-out row takes its repeats with it, as
+those of a bootstrap sample or of a Markov chain, and the score is sought within the samples' span.
 """
 
 import math
@@ -14,6 +14,46 @@ from pbnn_core._pairwise import squared_distances
 
 _FEWEST_GROUPS = 10
 _MOST_COMPARED = 2500  # rows between which all distances are taken
+
+
+class Span:
+    """The directions in which ``[..., M, d]`` vary, of which ``distinct`` rows are no repeats."""
+
+    def __init__(self, x: Tensor, distinct: float) -> None:
+        self.varies = used = (x != x[..., :1, :]).any(-2, keepdim=True)
+        self.axes: Tensor | None = None  # as columns; None if only constant columns are flat
+        if distinct > x.shape[-1] + 1:  # fewer rows are flat by their number alone
+            # Long differences are shortened, or one outlier would make all other directions flat.
+            x, steps = x.double(), x.double().diff(dim=-2)
+            radii = (x - x.median(-2, keepdim=True).values).norm(dim=-1, keepdim=True)
+            longest = radii.median(-2, keepdim=True).values.clamp_min(1e-150)
+            steps /= steps.norm(dim=-1, keepdim=True).clamp_min(longest)
+            variances = torch.linalg.eigvalsh(scatter := steps.mT @ steps)[..., None, :]
+            is_used = variances > 1e-10 * variances.sum(-1, keepdim=True)
+            if (is_used.sum(-1) < used.sum(-1)).any():
+                self.axes, used = torch.linalg.eigh(scatter)[1] * is_used, is_used
+        self.dimension = used.sum(-1, keepdim=True).double()  # [..., 1, 1]
+
+    def project(self, vectors: Tensor) -> Tensor:
+        if self.axes is not None:
+            vectors = vectors @ (self.axes @ self.axes.mT).to(vectors.dtype)
+        return vectors * self.varies
+
+
+def for_cross_validation(x: Tensor, advice: str = "") -> tuple[Tensor, Tensor]:
+    """The rows of ``[M, d]`` in the coordinates of their span, and their :func:`groups`."""
+    labels = groups(x)
+    if (count := int(labels.max()) + 1) < _FEWEST_GROUPS:
+        raise ValueError(f"samples must have at least 10 distinct rows, got {count}{advice}")
+    span = Span(x, count)
+    return x[:, span.varies[0]] if span.axes is None else x @ span.axes[:, span.axes.any(0)], labels
+
+
+def shuffled(labels: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
+    """With the groups in random order: each row's group's place in it, rising, and the rows."""
+    device = labels.device if generator is None else generator.device
+    order = torch.randperm(int(labels.max()) + 1, generator=generator, device=device)
+    return order.to(labels.device).argsort()[labels].sort(stable=True)
 
 
 def copies(t: Tensor) -> tuple[float, float]:
@@ -40,24 +80,18 @@ def groups(samples: Tensor) -> Tensor:
     rows share one, as do those of a small cluster and those of a short stretch of a chain."""
     x = samples.detach().cpu().double()
     labels = _in_order(x.unique(dim=0, return_inverse=True)[1])
-    first = first_rows(labels)
-    if len(first) <= _MOST_COMPARED:
-        labels = _merged(labels, _tight_clusters(x[first]))
+    if len(distinct := x[first_rows(labels)]) <= _MOST_COMPARED:
+        t = squared_distances(distinct, distinct)
+        if radius := copies(t.div_(t.median()))[0]:  # too tight to be modes, whatever their size
+            labels = _merged(labels, _components(t <= radius**2))
     if (stretches := _stretches(x, labels)) is not None:
         return _merged(labels, stretches[first_rows(labels)]).to(samples.device)
-    while 3 * _FEWEST_GROUPS <= len(first := first_rows(labels)) <= _MOST_COMPARED:
-        centres = x.new_zeros(len(first), x.shape[1]).index_add(0, labels, x)
-        merged = _merged(labels, _small_clusters(centres / labels.bincount()[:, None]))
-        if torch.equal(merged, labels):
+    while 3 * _FEWEST_GROUPS <= len(sizes := labels.bincount()) <= _MOST_COMPARED:
+        centres = x.new_zeros(len(sizes), x.shape[1]).index_add(0, labels, x) / sizes[:, None]
+        labels = _merged(labels, _small_clusters(centres))
+        if labels.max() + 1 == len(sizes):
             break
-        labels = merged
     return labels.to(samples.device)
-
-
-def shuffled(labels: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows, with their groups in the given ``order``, and each one's group's place in it."""
-    places, rows = order.argsort()[labels].sort(stable=True)
-    return rows, places
 
 
 def first_rows(labels: Tensor) -> Tensor:
@@ -68,26 +102,17 @@ def _in_order(labels: Tensor) -> Tensor:
     return first_rows(labels).argsort().argsort()[labels.unique(return_inverse=True)[1]]
 
 
-def _merged(labels: Tensor, of_groups: Tensor | None) -> Tensor:
-    if of_groups is None or len(of_groups.unique()) < _FEWEST_GROUPS:
-        return labels
-    return _in_order(of_groups[labels])
+def _merged(labels: Tensor, of_groups: Tensor) -> Tensor:
+    return labels if len(of_groups.unique()) < _FEWEST_GROUPS else _in_order(of_groups[labels])
 
 
-def _connected(is_linked: Tensor) -> Tensor:
+def _components(is_linked: Tensor) -> Tensor:
     from scipy.sparse.csgraph import connected_components
 
     return torch.from_numpy(connected_components(is_linked.numpy())[1]).long()
 
 
-def _tight_clusters(x: Tensor) -> Tensor | None:
-    """Of any size, since no kernel of ``auto`` is narrow enough to take them for modes."""
-    t = squared_distances(x, x)
-    t /= t.median()
-    return _connected(t <= radius**2) if (radius := copies(t)[0]) else None
-
-
-def _small_clusters(x: Tensor) -> Tensor | None:
+def _small_clusters(x: Tensor) -> Tensor:
     """Joins each row to its nearest, if rows come in clusters of up to six. Larger ones are modes.
 
     Let r_k be the distance to a row's k-th neighbour. Under a density, k log(r_(k+1) / r_k) is
@@ -97,8 +122,8 @@ def _small_clusters(x: Tensor) -> Tensor | None:
     nearest, neighbours = t.topk(13, largest=False)
     jumps = nearest.clamp_min(1e-300).log().diff().mean(0) * torch.arange(1, 13, device="cpu")
     if not jumps[:5].max() > jumps[5:].mean() * (1 + 6 / math.sqrt(len(x))):
-        return None
-    return _connected(torch.zeros_like(t, dtype=torch.bool).scatter_(1, neighbours[:, :1], True))
+        return torch.arange(len(x), device="cpu")
+    return _components(torch.zeros_like(t, dtype=torch.bool).scatter_(1, neighbours[:, :1], True))
 
 
 def _stretches(x: Tensor, labels: Tensor) -> Tensor | None:
@@ -114,11 +139,10 @@ def _stretches(x: Tensor, labels: Tensor) -> Tensor | None:
     correlations = (1 - gaps / t.nanmean()).nan_to_num()
     stride = int(correlations[: count // 4].argmax()) + 1
     pairs = int(t.diagonal(stride).isfinite().sum())
-    if not correlations[stride - 1] > max(5 / math.sqrt(pairs + 1), 0.2):
-        return None
+    is_alike = correlations[stride - 1] > max(5 / math.sqrt(pairs + 1), 0.2)
     # Rows that are listed mode by mode are alike too, but no more so for being next to each other.
     later = t.diagonal(min(4 * stride, count // 2)).nanmedian()
-    if not later > 1.5 * t.diagonal(stride).nanmedian():
+    if not (is_alike and later > 1.5 * t.diagonal(stride).nanmedian()):
         return None
     memory = int((correlations[stride - 1 :: stride] > 0.3).cumprod(0).sum()) + 1
     length = min(4 * memory, len(x) // (_FEWEST_GROUPS + 2))
