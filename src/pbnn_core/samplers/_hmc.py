@@ -1,22 +1,20 @@
 """Hamiltonian Monte Carlo, on many chains at once."""
 
 import functools
+import itertools
+import math
 import random
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pbnn_core import _checks, _cuda_graph, _progress, _random
-from pbnn_core.samplers._adaptation import DualAveraging, RunningStd, mass_windows
-from pbnn_core.samplers._support import where_defined
+from pbnn_core.samplers._support import check_start, nan_outside_support
 
 Function = Callable[[Tensor], Tensor]
-_DIVERGENT = 1000  # nats of error in the energy
-_COARSEST = 0.25  # nats of rounding in the log-density
 
 
 @dataclass(frozen=True)
@@ -91,47 +89,138 @@ def hmc(
     warmup, steps = _checks.count("warmup", warmup, minimum=0), _checks.count("steps", steps)
     step_size = _checks.positive("step_size", step_size)
     target = _checks.share("target_acceptance", target_acceptance, ends=False)
-    seed = _random.derive(_random.resolve(seed), "hmc")
-    transitions = warmup + draws * thin
-    sampler = _Sampler(log_prob, force, start, steps, transitions, seed)
+    check_start(start)
+    if start.ndim != 2 or not start.numel():
+        raise ValueError(f"start must have shape [chains, d], got {tuple(start.shape)}")
+    seed, transitions = _random.derive(_random.resolve(seed), "hmc"), warmup + draws * thin
+    evaluate = functools.partial(_log_prob_and_force, log_prob, force)
+    if force is None and _cuda_graph.is_capturable(log_prob):
+        evaluate = _cuda_graph.graphed(evaluate, start.device, transitions * (steps + 1) // 2)
 
-    step = start.new_full((len(start),), step_size)
-    scale = torch.ones_like(start)
-    tuner, running = DualAveraging(step, target), RunningStd(start)
-    windows = mass_windows(warmup) if adapt_mass else []
+    step, scale = start.new_full((len(start),), step_size), torch.ones_like(start)
     kept = start.new_empty(draws, *start.shape)
     accepted, divergences = torch.zeros_like(step), torch.zeros_like(step, dtype=torch.long)
     with torch.no_grad(), _progress.bar(transitions, "hmc", show=progress) as bar:
-        for number in range(warmup):
-            step = tuner.update(sampler.advance(step[:, None] * scale)[0])
-            if windows and number in windows[0]:
-                running.update(sampler.current.position)
-                if number == windows[0][-1]:
-                    previous, scale = scale, running.std(scale)
-                    # Go on with the largest step that moves no coordinate further than before.
-                    step = tuner.average.exp() * (previous / scale).amin(1)
-                    tuner, running = DualAveraging(step, target), RunningStd(start)
-                    del windows[0]
-            bar.update()
-        step = tuner.average.exp() if warmup else step
-        if warmup:  # not before, since a start may lie far out
-            _check_resolution(sampler.current.log_prob)
+        sampler = _Sampler(evaluate, force, start, steps, seed, bar.update)
+        if warmup:
+            step, scale = _adapt(sampler, step, scale, target, warmup, adapt_mass)
+            _check_rounding(sampler.log_prob)  # not before, since a start may lie far out
         for number in range(draws * thin):
-            acceptance, diverged = sampler.advance(step[:, None] * scale)
+            acceptance, error = sampler.advance(step[:, None] * scale)
             accepted += acceptance
-            divergences += diverged
-            kept[number // thin] = sampler.current.position
-            bar.update()
+            divergences += error > 1000
+            kept[number // thin] = sampler.position
     if not warmup:
-        _check_resolution(sampler.current.log_prob)
+        _check_rounding(sampler.log_prob)
     return Chains(kept, accepted / (draws * thin), divergences, step, scale)
 
 
-def _check_resolution(log_prob: Tensor) -> None:
+class _Sampler:
+    """The chains' state, and one transition from it, which never waits for the device."""
+
+    def __init__(
+        self,
+        evaluate: Callable[[Tensor], tuple[Tensor, Tensor]],
+        force: Function | None,
+        start: Tensor,
+        steps: int,
+        seed: int,
+        on_transition: Callable[[], object],
+    ) -> None:
+        self.evaluate, self.steps, self.on_transition = evaluate, steps, on_transition
+        self.evaluate_force = evaluate if force is None else lambda w: (force(w),)
+        self.generator, self.lengths = _random.generator(seed, start.device), random.Random(seed)
+        self.position = start.detach().clone()
+        self.log_prob, self.force = evaluate(self.position)
+        _checks.finite("log_prob(start)", self.log_prob)
+        _checks.finite("the force at start", self.force)
+
+    def leapfrog(self, r: Tensor, step: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """:eq:`leapfrog`. Gives the last position and momentum, and the log-density and force."""
+        w, r = self.position, r.addcmul(step, self.force, value=0.5)
+        for remaining in reversed(range(self.lengths.randint(1, self.steps))):
+            w = w.addcmul(step, r)
+            # The momentum of a path that overflows gets it rejected; log_prob need not see it.
+            w = torch.where(w.isfinite(), w, self.position)
+            if remaining:
+                r.addcmul_(step, nan_outside_support(self.evaluate_force, w, self.position)[-1])
+        log_prob, force = nan_outside_support(self.evaluate, w, self.position)
+        return w, r.addcmul_(step, force, value=0.5), log_prob, force
+
+    def advance(self, step: Tensor) -> tuple[Tensor, Tensor]:
+        """:eq:`metropolis`. Gives each chain's acceptance probability and its gain in energy.
+
+        ``step`` is the step size times the scale, in whose units the momentum has unit mass.
+        """
+        initial = torch.empty_like(step).normal_(generator=self.generator)
+        w, r, log_prob, force = self.leapfrog(initial, step)
+        error = self.log_prob - log_prob + (r.square() - initial.square()).sum(1) / 2
+        error = error.nan_to_num(torch.inf, torch.inf, torch.inf).to(step.dtype)
+        acceptance = (-error).exp().clamp_max(1)
+        accept = torch.empty_like(error).uniform_(generator=self.generator) < acceptance
+        self.position = torch.where(accept[:, None], w, self.position)
+        self.log_prob = torch.where(accept, log_prob, self.log_prob)
+        self.force = torch.where(accept[:, None], force, self.force)
+        self.on_transition()
+        return acceptance, error
+
+
+def _adapt(
+    sampler: _Sampler, step: Tensor, scale: Tensor, target: float, warmup: int, adapt_mass: bool
+) -> tuple[Tensor, Tensor]:
+    """The warm-up. Dual averaging tunes the step, and starts again after each new scale.
+
+    The scale is a chain's own std in a window: pooling would add the distance between modes.
+    """
+    begin, windows = 0, _mass_windows(warmup) if adapt_mass else []
+    for window in [*windows, range(warmup, warmup)]:
+        centre = log_average = step.log()
+        shortfall = torch.zeros_like(step)
+        mean = squares = torch.zeros_like(scale)
+        for n, number in enumerate(range(begin, window.stop), 1):
+            acceptance, _ = sampler.advance(step[:, None] * scale)
+            shortfall = shortfall.lerp(target - acceptance, 1 / (n + 10))
+            # Half the usual gain: one acceptance is noisier than NUTS's mean over a whole tree.
+            log_step = centre - 10 * math.sqrt(n) * shortfall
+            step, log_average = log_step.exp(), log_average.lerp(log_step, n**-0.75)
+            if number in window:  # Welford's running variance
+                offset = sampler.position - mean
+                mean = mean + offset / (number - window.start + 1)
+                squares = squares + offset * (sampler.position - mean)
+        begin, step = window.stop, log_average.exp()
+        if window:  # go on with the largest step that moves no coordinate further than before
+            std = torch.where(squares > 0, (squares / len(window)).sqrt(), scale)
+            step, scale = step * (scale / std).amin(1), std
+    return step, scale
+
+
+def _mass_windows(warmup: int) -> list[range]:
+    """Each doubles the last. 15% come first, to find the density's bulk; 20% last, for the step."""
+    begin, ends = int(0.15 * warmup), [int(0.8 * warmup)]
+    while ends[0] - begin >= 40:
+        ends.insert(0, (begin + ends[0]) // 2)
+    return [range(a, b) for a, b in itertools.pairwise([begin, *ends]) if b - a >= 20]
+
+
+def _log_prob_and_force(
+    log_prob: Function, force: Function | None, w: Tensor
+) -> tuple[Tensor, Tensor]:
+    if force is not None:
+        value = _checks.returned("log_prob", log_prob(w), w.shape[:1])
+        return value, _checks.returned("force", force(w), w.shape)
+    with torch.enable_grad():
+        w = w.detach().requires_grad_()
+        value = _checks.returned("log_prob", log_prob(w), w.shape[:1])
+        if not value.requires_grad:
+            raise ValueError("log_prob has no gradient; write it in torch, or pass force=")
+        return value.detach(), torch.autograd.grad(value.sum(), w)[0]
+
+
+def _check_rounding(log_prob: Tensor) -> None:
     if log_prob.is_meta or not log_prob.is_floating_point():
         return
     size = float(log_prob.abs().max())
-    if (rounding := size * torch.finfo(log_prob.dtype).eps) > _COARSEST:
+    if (rounding := size * torch.finfo(log_prob.dtype).eps) > 0.25:
         warnings.warn(
             f"log_prob is as large as {size:.1e}, where {log_prob.dtype} rounds it by up to "
             f"{rounding:.2g} nats, so the draws may be wrong. Leave its constant out, or compute "
@@ -139,84 +228,3 @@ def _check_resolution(log_prob: Tensor) -> None:
             RuntimeWarning,
             stacklevel=3,
         )
-
-
-class _Point(NamedTuple):
-    position: Tensor
-    log_prob: Tensor
-    force: Tensor
-
-
-class _Sampler:
-    """The chains' current point, and one transition from it, which never waits for the device."""
-
-    def __init__(
-        self,
-        log_prob: Function,
-        force: Function | None,
-        start: Tensor,
-        steps: int,
-        transitions: int,
-        seed: int,
-    ) -> None:
-        if not isinstance(start, Tensor) or not start.is_floating_point():
-            raise TypeError(f"start must be a floating-point tensor, got {start!r:.80}")
-        if start.ndim != 2 or not start.numel():
-            raise ValueError(f"start must have shape [chains, d], got {tuple(start.shape)}")
-        _checks.finite("start", start)
-        self.steps = steps
-        self._at = functools.partial(_point, log_prob, force)
-        if force is None and _cuda_graph.is_capturable(log_prob):
-            self._at = _cuda_graph.graphed(self._at, start.device, transitions * (steps + 1) // 2)
-        at = self._at
-        self._force = force or (lambda position: at(position).force)
-        self.generator, self.lengths = _random.generator(seed, start.device), random.Random(seed)
-        with torch.no_grad():
-            self.current = self._at(start.detach().clone())
-        _checks.finite("log_prob(start)", self.current.log_prob)
-        _checks.finite("the force at start", self.current.force)
-
-    def advance(self, scaled_step: Tensor) -> tuple[Tensor, Tensor]:
-        """Gives each chain's acceptance probability, and whether it diverged.
-
-        ``scaled_step`` is the step size times the scale, in whose units the momentum has unit mass.
-        """
-        current, position = self.current, self.current.position
-        initial = torch.empty_like(scaled_step).normal_(generator=self.generator)
-        momentum = initial.addcmul(scaled_step, current.force, value=0.5)
-        for remaining in reversed(range(self.lengths.randint(1, self.steps))):
-            position = position.addcmul(scaled_step, momentum)
-            # The momentum of a path that overflows gets it rejected; log_prob need not see it.
-            position = torch.where(position.isfinite(), position, current.position)
-            if remaining:
-                force, is_outside = where_defined(self._force, position, current.position)
-                momentum.addcmul_(scaled_step, force)
-            else:
-                proposal, is_outside = where_defined(self._at, position, current.position)
-                momentum.addcmul_(scaled_step, proposal.force, value=0.5)
-            if is_outside is not None:
-                momentum.masked_fill_(is_outside, torch.nan)
-
-        kinetic_gain = (momentum.square() - initial.square()).sum(1) / 2
-        error = current.log_prob - proposal.log_prob + kinetic_gain
-        error = error.nan_to_num(torch.inf, torch.inf, torch.inf).to(scaled_step.dtype)
-        acceptance = (-error).exp().clamp_max(1)
-        accept = torch.empty_like(error).uniform_(generator=self.generator) < acceptance
-        self.current = _Point(
-            torch.where(accept[:, None], proposal.position, current.position),
-            torch.where(accept, proposal.log_prob, current.log_prob),
-            torch.where(accept[:, None], proposal.force, current.force),
-        )
-        return acceptance, error > _DIVERGENT
-
-
-def _point(log_prob: Function, force: Function | None, position: Tensor) -> _Point:
-    if force is not None:
-        value = _checks.returned("log_prob", log_prob(position), position.shape[:1])
-        return _Point(position, value, _checks.returned("force", force(position), position.shape))
-    with torch.enable_grad():
-        leaf = position.detach().requires_grad_()
-        value = _checks.returned("log_prob", log_prob(leaf), position.shape[:1])
-        if not value.requires_grad:
-            raise ValueError("log_prob has no gradient; write it in torch, or pass force=")
-        return _Point(position, value.detach(), torch.autograd.grad(value.sum(), leaf)[0])

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from pbnn_core import _checks, _random
-from pbnn_core.samplers._support import where_defined
-
-_DIVERGING = 1e6  # the length of a move, in noise stds
+from pbnn_core.samplers._support import check_start, nan_outside_support
 
 
 @torch.no_grad()
@@ -47,34 +45,24 @@ def annealed_langevin(
     if not levels or levels != sorted(levels, reverse=True):
         raise ValueError(f"noise_levels must run from the largest down, got {levels}")
     steps, step_size = _checks.count("steps", steps), _checks.positive("step_size", step_size)
-    if not isinstance(start, Tensor) or not start.is_floating_point():
-        raise TypeError(f"start must be a floating-point tensor, got {start!r:.80}")
-    _checks.finite("start", start)
+    check_start(start)
     generator = _random.generator(_random.derive(_random.resolve(seed), "langevin"), start.device)
-    x = start
+
+    def checked_score(level: float, x: Tensor) -> tuple[Tensor]:
+        return (_checks.returned("score", score(x, level), x.shape),)
+
+    x, coordinates = start, tuple(range(1, start.ndim))
     for level in levels:
-        alpha = step_size * level**2
-        at_level = functools.partial(_force, score, level)
-        force = at_level(x)
+        alpha, at_level = step_size * level**2, functools.partial(checked_score, level)
+        (s,) = at_level(x)
         for _ in range(steps):
             noise = torch.empty_like(x).normal_(generator=generator)
-            moved = x + alpha / 2 * force + alpha**0.5 * noise
-            new_force, has_failed = where_defined(at_level, moved, x)
-            is_outside = _by_chain(new_force.isnan())
-            if has_failed is not None:
-                is_outside |= has_failed
+            moved = x + alpha / 2 * s + alpha**0.5 * noise
+            (new_s,) = nan_outside_support(at_level, moved, x)
             # A chain that diverges may make the score NaN too, and must not be hidden.
-            stays = is_outside & ~_by_chain(~((moved - x).abs() < _DIVERGING * level))
-            x, force = torch.where(stays, x, moved), torch.where(stays, force, new_force)
+            is_stable = ((moved - x).abs() < 1e6 * level).all(coordinates, keepdim=True)
+            stays = is_stable & new_s.isnan().any(coordinates, keepdim=True)
+            x, s = torch.where(stays, x, moved), torch.where(stays, s, new_s)
         if not x.is_meta and not x.isfinite().all():
             raise FloatingPointError(f"the chains diverged at noise {level:g}; lower step_size")
     return x
-
-
-def _force(score: Callable[[Tensor, float], Tensor], level: float, x: Tensor) -> Tensor:
-    return _checks.returned("score", score(x, level), x.shape)
-
-
-def _by_chain(holds: Tensor) -> Tensor:
-    """Whether it holds for any of a chain's coordinates."""
-    return holds.reshape(len(holds), -1).any(1).view(-1, *[1] * (holds.ndim - 1))

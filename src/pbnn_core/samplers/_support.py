@@ -1,38 +1,41 @@
-"""Functions that raise an error outside their support, as torch's distributions do."""
+"""Where a chain may stand."""
 
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-Result = TypeVar("Result")
+from pbnn_core import _checks
+
 _OUTSIDE = (ValueError, torch.linalg.LinAlgError)
 
 
-def where_defined(
-    function: Callable[[Tensor], Result], position: Tensor, safe: Tensor
-) -> tuple[Result, Tensor | None]:
-    """The function's result, and the chains at which it fails, if any. Those stand at ``safe``.
+def check_start(start: Tensor) -> None:
+    if not isinstance(start, Tensor) or not start.is_floating_point():
+        raise TypeError(f"start must be a floating-point tensor, got {start!r:.80}")
+    _checks.finite("start", start)
 
-    One chain's error stops the call for all, so halving finds which it was. Every call has all the
-    chains in their order, since each may have a density of its own.
+
+def nan_outside_support(
+    function: Callable[[Tensor], tuple[Tensor, ...]], x: Tensor, safe: Tensor
+) -> tuple[Tensor, ...]:
+    """``function(x)``, but NaN for the chains at which it raises, as torch's distributions do.
+
+    One chain's error stops the call for all, so bisection finds it, with the others at ``safe``.
+    Every call has all the chains in their order, since each may have a density of its own.
     """
     try:
-        return function(position), None
-    except _OUTSIDE:
-        function(safe)  # an error here has another cause
-
-    def failing(first: int, last: int) -> Iterator[int]:
+        return function(x)
+    except _OUTSIDE:  # an error at `safe` has another cause, and is raised
+        results = tuple(result * torch.nan for result in function(safe))
+    pending = [(0, len(x))]
+    while pending:
+        first, last = pending.pop()
         try:
-            function(torch.cat([safe[:first], position[first:last], safe[last:]]))
+            found = function(torch.cat([safe[:first], x[first:last], safe[last:]]))
+            for result, values in zip(results, found, strict=True):
+                result[first:last] = values[first:last]
         except _OUTSIDE:
-            if last - first == 1:
-                yield first
-            else:
-                yield from failing(first, middle := (first + last) // 2)
-                yield from failing(middle, last)
-
-    is_outside = position.new_zeros(len(position), *[1] * (position.ndim - 1), dtype=torch.bool)
-    is_outside[list(failing(0, len(position)))] = True
-    return function(torch.where(is_outside, safe, position)), is_outside
+            if (middle := (first + last) // 2) > first:
+                pending += [(first, middle), (middle, last)]
+    return results
