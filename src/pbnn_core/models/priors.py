@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -94,7 +94,7 @@ class ScaleMixturePrior(Prior):
         )
 
 
-def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+def _map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """A copy of a torch distribution with its tensors replaced; they have no ``.to``."""
     if isinstance(value, Tensor):
         return function(value)
@@ -102,10 +102,9 @@ def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
         return [_map_tensors(function, item) for item in value]
     if isinstance(value, Distribution | Transform):
         value = copy.copy(value)
-        for name, item in vars(value).items():
-            vars(value)[name] = _map_tensors(function, item)
-        if isinstance(value, Distribution):  # validation would make every step wait for the device
-            vars(value)["_validate_args"] = False
+        vars(value).update({key: _map_tensors(function, item) for key, item in vars(value).items()})
+    if isinstance(value, Distribution):  # validation would make every step wait for the device
+        Distribution.__init__(value, value.batch_shape, value.event_shape, validate_args=False)
     return value
 
 
@@ -123,15 +122,19 @@ class _DistributionPrior(Prior):
         if len(shape) > 1:
             raise ValueError(f"prior must be over a number or a vector, got shape {tuple(shape)}")
         self.dimension = shape[0] if shape else None
-        self.distribution = _map_tensors(lambda t: t.detach().clone(), distribution)
+        self._template = _map_tensors(self._as_buffer, distribution)
+
+    def _as_buffer(self, tensor: Tensor) -> Tensor:
+        """Buffers follow the model to its device and dtype."""
+        own = tensor.detach().clone()
+        self.register_buffer(f"tensor_{len([*self.buffers()])}", own, persistent=False)
+        return own
 
     def log_prob(self, w: Tensor) -> Tensor:
-        log_prob = self.distribution.log_prob(w)
-        return log_prob.sum(-1) if self.distribution.batch_shape else log_prob
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.distribution = _map_tensors(fn, self.distribution)
-        return self
+        buffers = self.buffers()
+        distribution = _map_tensors(lambda _: next(buffers), self._template)
+        log_prob = distribution.log_prob(w)
+        return log_prob.sum(-1) if distribution.batch_shape else log_prob
 
 
 def as_prior(prior: Any) -> Prior:

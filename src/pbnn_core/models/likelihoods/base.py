@@ -36,6 +36,7 @@ class Likelihood(nn.Module):
     output_role: str | None = None
     is_gaussian = False  # with constant noise around the output
     knows_fisher = True  # whether `fisher` is that of `log_prob`
+    has_temperature = False  # whether calibration may scale the outputs
     class_axis: int | None = None
     ignore_index: int | None = None  # a target with this value is left out
     least_precision = torch.float32  # in which targets meet the distribution
@@ -43,13 +44,12 @@ class Likelihood(nn.Module):
     shared_buffers: frozenset[str] | None = None  # those with no axis of members, in a model's copy
 
     def __init_subclass__(cls) -> None:
-        """What a parent says of itself does not hold for a subclass that rewrites its formulas."""
+        """Shortcuts that are right for a parent need not be for its subclass."""
         super().__init_subclass__()
-        own = vars(cls)
-        if "distribution" in own or "log_prob" in own:
-            cls.output_role, cls.is_gaussian = own.get("output_role"), own.get("is_gaussian", False)
-        if "fisher" in own or "log_prob" in own:
-            cls.knows_fisher = "fisher" in own
+        cls.output_role = vars(cls).get("output_role")
+        cls.is_gaussian = vars(cls).get("is_gaussian", False)
+        nearest = next(vars(c) for c in cls.__mro__ if {"log_prob", "fisher"} & vars(c).keys())
+        cls.knows_fisher = "fisher" in nearest
 
     def distribution(self, output: Tensor) -> Distribution:
         """Map outputs ``[samples, members, N, ...]`` to a distribution with those leading axes."""
@@ -88,12 +88,13 @@ class Likelihood(nn.Module):
         _checks.finite("y", y)
         distribution = self.distribution(widened(output))
         y, support = align(y, distribution, rows=len(y)), support_of(distribution)
-        # Bounds may be tensors, which differ between rows, and the output may be of other rows.
-        if support.is_discrete and isinstance(getattr(support, "upper_bound", None), Tensor):
-            support = constraints.nonnegative_integer
         if not support.is_discrete:
             return
-        if len(wrong := y[~(support.check(y.double()) | ignored(self, y))]):
+        # Bounds may be tensors, which differ between rows, and the output may be of other rows.
+        if isinstance(getattr(support, "upper_bound", None), Tensor):
+            support = constraints.nonnegative_integer
+        y = y.double().masked_fill(ignored(self, y), 0)
+        if len(wrong := y[~support.check(y)]):
             advice = "To leave a row out, give it a valid target and a weight of 0"
             if has_own_log_prob(self):
                 advice = "If its log_prob takes such targets, give it a check_targets that does too"

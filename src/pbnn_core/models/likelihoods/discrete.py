@@ -23,7 +23,7 @@ class BernoulliLikelihood(Likelihood):
         tensor([[[0.5000, 0.5000]]])
     """
 
-    output_role = "logit"
+    output_role, has_temperature = "logit", True
 
     def __init__(self, *, ignore_index: int = -100) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class CategoricalLikelihood(Likelihood):
         tensor([[[0.0625]]])
     """
 
-    output_role = "logit"
+    output_role, has_temperature = "logit", True
     class_axis: int
 
     def __init__(self, *, class_axis: int = -1, ignore_index: int = -100) -> None:
@@ -69,7 +69,8 @@ class CategoricalLikelihood(Likelihood):
         return Categorical(logits=logits, validate_args=False)
 
     def target_mean(self, output: Tensor) -> Tensor:
-        return super().target_mean(output).movedim(-1, self.class_axis % (output.ndim - 2) + 2)
+        axes = output.ndim - 2
+        return super().target_mean(output).movedim(-1, self.class_axis % axes - axes)
 
     def check_targets(self, y: Tensor, output: Tensor) -> None:
         shape = (len(y), *output.shape[3:])

@@ -197,9 +197,9 @@ class JohnsonSU(Distribution):
 class SkewedLikelihood(GaussianLikelihood):
     """Noise that is Gaussian on a logarithmic scale, as that of prices and incomes often is.
 
-    The output is the median, and the noise is in proportion to sqrt(bend^2 + y^2).
-    Each member learns the bend: a large one gives plain Gaussian noise, and a small one log-normal
-    noise. ``std`` is the noise at a ``typical`` target.
+    The output is the median, and the noise is in proportion to sqrt(bend^2 + y^2). Each member
+    learns the bend: a large one gives plain Gaussian noise, and a small one log-normal noise.
+    ``std`` is the noise at a ``typical`` target.
     """
 
     output_role = "location"
