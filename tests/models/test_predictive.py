@@ -7,6 +7,7 @@ from scipy import stats
 from torch.testing import assert_close
 
 import pbnn_core as pb
+from pbnn_core.models import predictive
 from pbnn_core.models._batched import chunks
 
 
@@ -96,3 +97,34 @@ def test_input_dependent_noise_is_learned():
 def test_a_coverage_outside_0_to_1_is_refused(coverage):
     with pytest.raises(ValueError, match="coverage must lie strictly between"):
         pb.Predictive(torch.zeros(1, 1, 1), pb.GaussianLikelihood(1.0)).interval(coverage)
+
+
+def test_blocks_are_computed_once_if_they_are_small_and_must_be_alike(monkeypatch):
+    calls = []
+
+    def blocks():
+        calls.append(torch.is_grad_enabled())
+        yield from torch.ones(2, 1, 6, 3).split(4, 2)
+
+    for kept, expected in [(36, [False]), (35, [False, False])]:
+        monkeypatch.setattr(predictive, "_KEPT", kept)
+        calls.clear()
+        pred = pb.Predictive(blocks, pb.GaussianLikelihood(1.0))
+        assert pred.mean.shape == pred.quantile(0.5).shape == (6, 3) and calls == expected
+    ragged = pb.Predictive(lambda: torch.ones(2, 1, 6, 3).split(2, 3), pred.likelihood)
+    with pytest.raises(ValueError, match=r"shape \(2,\) in one batch and \(1,\) in another"):
+        ragged.sample(1)
+
+
+def test_a_marginalised_prediction_takes_only_its_joint_draws_from_the_outputs():
+    class WithVariance(pb.GaussianLikelihood):
+        def moments(self, output):
+            return output, output + 16, output + 9
+
+    marginal = pb.Predictive(torch.zeros(1, 1, 2).double(), WithVariance(5.0))
+    draws, noise = torch.ones(3, 1, 2), pb.GaussianLikelihood(3.0)
+    pred = predictive.Marginalised(lambda: [draws], noise, marginal, torch.float32)
+    assert_close((pred.epistemic_std, pred.std), (torch.full((2,), 4.0), torch.full((2,), 5.0)))
+    assert_close(pred.quantile(0.9), marginal.quantile(0.9).float())
+    assert pb.metrics.coverage(pred, torch.tensor([-8.0, 9.0])) == 0.5
+    assert_close(pred.sample(3, noise=False), draws[:, 0])

@@ -121,3 +121,12 @@ def test_the_scores_of_counts():
     crps = ((oracle.cdf(counts) - (counts >= y[:, None])) ** 2).sum(1).mean()
     assert metrics.crps(pred, y, draws=200) == pytest.approx(crps, abs=0.01)
     assert metrics.rmse(pred, y) == pytest.approx(np.sqrt(np.mean((y - 1.5) ** 2)))
+
+
+def test_a_quantile_finds_a_point_mass():
+    class Rectified(D.Normal):
+        def cdf(self, value):
+            return super().cdf(value) * (value >= 0)
+
+    pred = pb.Predictive(torch.full((1, 1, 1), 0.3), Own(lambda a: Rectified(a, 1.0)))
+    assert pred.quantile([0.3, 0.9])[:, 0].tolist() == [0, pytest.approx(stats.norm.ppf(0.9, 0.3))]

@@ -275,3 +275,27 @@ def test_the_fisher_information_of_any_distribution_that_can_be_sampled(float64)
         (Heavy(), pb.StudentTLikelihood(0.7)),
     ]:
         assert_close(own.fisher(output).mean(2), known.fisher(output).mean(2), atol=0.07, rtol=0.02)
+
+
+def test_a_subclass_inherits_no_shortcut_that_its_own_formulas_could_break():
+    class Doubling:
+        def log_prob(self, output, y):
+            return 2 * super().log_prob(output, y)
+
+    class Doubled(Doubling, pb.GaussianLikelihood):
+        pass
+
+    for likelihood, is_plain in [(pb.GaussianLikelihood(), True), (Doubled(), False)]:
+        assert likelihood.is_gaussian == likelihood.knows_fisher == is_plain
+        assert (likelihood.output_role == "location") == is_plain
+
+
+def test_one_hot_targets_are_checked_row_by_row():
+    class OneHot(pb.Likelihood):
+        def distribution(self, output):
+            return D.OneHotCategorical(logits=output)
+
+    pred, y = pb.Predictive(torch.zeros(1, 1, 2, 4), OneHot()), torch.eye(4)[:2]
+    assert_close(pred.log_prob(y).exp(), torch.full((2,), 0.25))
+    with pytest.raises(ValueError, match="y must lie in"):
+        pred.log_prob(2 * y)

@@ -60,10 +60,10 @@ def wasserstein_distance(
         >>> [f(split, sure) for f in (mean_distance, spread_distance, wasserstein_distance)]
         [3.0, 4.0, 5.0]
     """
-    _gap(first.mean, second.mean)
+    _gap(first.mean, second.mean)  # refuses shapes that differ
     if noise:
         levels = [(i + 0.5) / _LEVELS for i in range(_LEVELS)]
-        squares = (first.quantile(levels) - second.quantile(levels)).double().square().mean(0)
+        squares = _gap(first.quantile(levels), second.quantile(levels)).square().mean(0)
     else:
         squares = torch.cat([_squared_wasserstein(*pair) for pair in _in_step(first, second)])
     return _root_mean(squares, rows)
@@ -71,10 +71,8 @@ def wasserstein_distance(
 
 def _gap(first: Tensor, second: Tensor) -> Tensor:
     if first.shape != second.shape:
-        raise ValueError(
-            "both predictives must be for the same rows and outputs, got shapes "
-            f"{tuple(first.shape)} and {tuple(second.shape)}"
-        )
+        shapes = f"{tuple(first.shape)} and {tuple(second.shape)}"
+        raise ValueError(f"both predictives must be for the same rows and outputs, got {shapes}")
     return first.double() - second.double()
 
 

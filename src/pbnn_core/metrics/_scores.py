@@ -123,8 +123,8 @@ def calibration_error(pred: Predictive, y: Any, *, bins: int = 10) -> float:
     if not isinstance(pred.likelihood.distribution(next(pred.blocks())), Bernoulli | Categorical):
         levels = (torch.arange(bins, dtype=torch.float64) + 0.5) / bins
         below, up_to = pred.by_row(_cdf_around, y)
-        shares = [_share_inside(below, up_to, level) for level in levels.tolist()]
-        return float((torch.stack(shares).cpu() - levels).abs().mean())
+        shares = torch.stack([_share_inside(below, up_to, level) for level in levels.tolist()])
+        return float((shares.cpu() - levels).abs().mean())
     probs, labels = _classes(pred, y)
     confidence, guess = probs.max(1)
     bin_of = (confidence * bins).long().clamp_max(bins - 1)

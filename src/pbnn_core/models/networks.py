@@ -70,10 +70,9 @@ def mlp(
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(widths):
         layers += [nn.Linear(inputs, outputs), copy.deepcopy(activation)]
-    layers.pop()
+    network = nn.Sequential(*layers[:-1])
     if weight_std is not None:
         std = _checks.positive("weight_std", weight_std)
-        for linear in layers[::2]:
-            for parameter in linear.parameters():
-                nn.init.normal_(parameter, std=std)
-    return nn.Sequential(*layers)
+        for parameter in network[::2].parameters():
+            nn.init.normal_(parameter, std=std)
+    return network

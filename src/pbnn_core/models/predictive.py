@@ -55,7 +55,7 @@ class Predictive:
             )
         self._outputs = [outputs.detach()] if isinstance(outputs, Tensor) else outputs
         self._autocasts = [
-            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False)
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in ("cpu", "cuda", "mps")
         ]
         self.likelihood = likelihood
@@ -169,7 +169,7 @@ class Predictive:
         while True:
             with torch.no_grad(), contextlib.ExitStack() as autocasts:  # not around the reader
                 for settings in self._autocasts:
-                    autocasts.enter_context(torch.autocast(*settings))
+                    autocasts.enter_context(torch.autocast(*settings, cache_enabled=False))
                 source = source or iter(self._outputs())
                 if (block := next(source, None)) is None:
                     break
@@ -191,21 +191,19 @@ class Predictive:
         ``targets``. It returns a tuple of tensors ``[rows, ...]``, and each is joined over blocks.
         """
         results: list[Tensor] = []
-        start = 0
+        stop = 0
         for output in self.blocks():
-            if start == 0:
+            if stop == 0:
                 given = [torch.atleast_1d(inputs.as_targets(y, output)) for y in targets]
-            stop = start + output.shape[2]
+            start, stop = stop, stop + output.shape[2]
             if any(len(y) < stop for y in given):
                 raise ValueError(f"y must have a row for each input, got only {len(given[0])}")
             parts = list(function(output, *(y[start:stop] for y in given)))
-            results = results or [part[:0] for part in parts]
-            for i, part in enumerate(parts):
-                results[i] = _append(results[i], start, part)
-            start = stop
-        if any(len(y) != start for y in given):
-            raise ValueError(f"y must have {start} rows, one for each input; got {len(given[0])}")
-        return [result[:start] for result in results]
+            earlier = results or [part[:0] for part in parts]
+            results = [_append(*pair, start) for pair in zip(earlier, parts, strict=True)]
+        if any(len(y) != stop for y in given):
+            raise ValueError(f"y must have {stop} rows, one for each input; got {len(given[0])}")
+        return [result[:stop] for result in results]
 
     def by_row(self, function: Callable[..., Iterable[Tensor]], *targets: Any) -> list[Tensor]:
         # For all that concerns one row at a time: map_blocks, with the likelihood passed first.
@@ -267,9 +265,8 @@ def of_classes(likelihood: Likelihood, output: Tensor) -> Categorical:
 def of_numbers(likelihood: Likelihood, output: Tensor) -> Distribution:
     """The components, if their targets are real numbers or counts, and not classes."""
     components = likelihood.distribution(output)
-    if isinstance(components, Categorical | OneHotCategorical) or (
-        support_of(components) is constraints.boolean
-    ):
+    is_binary = support_of(components) is constraints.boolean
+    if is_binary or isinstance(components, Categorical | OneHotCategorical):
         raise TypeError(
             "intervals, quantiles and the cdf need a continuous likelihood or counts, got "
             f"{type(likelihood).__name__}; class probabilities are in .mean"
@@ -284,7 +281,7 @@ def with_targets(likelihood: Likelihood, output: Tensor, y: Tensor) -> tuple[Dis
     return components, align(y, components).to(output.dtype)
 
 
-def _append(rows: Tensor, used: int, part: Tensor) -> Tensor:
+def _append(rows: Tensor, part: Tensor, used: int) -> Tensor:
     """Grow by doubling: thousands of small results kept between large temporaries would
     fragment the heap until the process held gigabytes."""
     if used + len(part) > len(rows):
