@@ -165,7 +165,8 @@ class Predictive:
         if not callable(self._outputs):
             yield from self._outputs
             return
-        source, kept, size, shape = None, [], 0, None
+        kept: list[Tensor] = []
+        source, size, shape = None, 0, None
         while True:
             with torch.no_grad(), contextlib.ExitStack() as autocasts:  # not around the reader
                 for settings in self._autocasts:
