@@ -10,7 +10,7 @@ import pbnn_core as pb
 from pbnn_core import metrics
 from pbnn_core.models.training import held_out
 from pbnn_core.tabular import _rows
-from pbnn_core.tabular._scale import is_wild
+from pbnn_core.tabular._encoding import is_outlier
 
 SMALL = {"steps": 200, "members": 4, "hidden": (16,), "random_state": 0}
 pytestmark = pytest.mark.filterwarnings("ignore:.*unlike the training rows")
@@ -30,9 +30,9 @@ def test_codes_among_the_inputs_and_slips_among_the_targets_do_no_harm(rng):
     assert model.score(X[120:], y[120:]) > 0.98
 
 
-def test_neither_a_heavy_tail_nor_a_rare_flag_is_wild(rng):
+def test_neither_a_heavy_tail_nor_a_rare_flag_is_outlier(rng):
     for values in (rng.lognormal(0, 3, 1000), np.arange(100) == 0, rng.pareto(1, 1000)):
-        assert not is_wild(values.astype(float)).any()
+        assert not is_outlier(values.astype(float)).any()
 
 
 def test_numbers_as_column_names_are_matched(rng):
@@ -145,10 +145,10 @@ def test_a_weight_is_a_repeated_row_in_any_order(rows):
     x, y, weights = np.transpose(rows)
 
     def seen(order, weights):
-        kept = _rows.distinct(pd.DataFrame({"x": x[order]}), y[order], weights, None)
-        index = order[kept.index]
+        kept, weights, _ = _rows.distinct(pd.DataFrame({"x": x[order]}), y[order], weights, None)
+        index = order[kept]
         inputs, targets = (torch.tensor(each[index]).double() for each in (x[:, None], y))
-        return [x[index], y[index], kept.weights, held_out.folds(inputs, targets, None, 4)[0]]
+        return [x[index], y[index], weights, held_out.folds(inputs, targets, None, 4)[0]]
 
     repeated = np.arange(len(x)).repeat(weights)[::-1]
     np.testing.assert_allclose(

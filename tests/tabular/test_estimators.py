@@ -10,7 +10,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import pbnn_core as pb
 from pbnn_core import metrics
-from pbnn_core.tabular._noise import MixtureNoise
+from pbnn_core.tabular._mixture import MixtureNoise
 
 SMALL = {"steps": 200, "members": 4, "hidden": (16,), "lr": 0.03, "random_state": 0}
 TINY = SMALL | {"steps": 30, "members": 2, "samples": 2, "lr": 0.05}

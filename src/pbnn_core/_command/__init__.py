@@ -36,7 +36,7 @@ def fit(given: argparse.Namespace, options: dict[str, Any]) -> None:
 def predict(given: argparse.Namespace, options: dict[str, Any]) -> None:
     """Write TABLE with predictions beside it. It is read as the training table was."""
     from pbnn_core.tabular import load, predictions, write_predictions
-    from pbnn_core.tabular._problem import read_rows
+    from pbnn_core.tabular._files import read_rows
 
     if not 0 < given.coverage < 1:
         raise ValueError(f"--coverage must lie between 0 and 1; got {given.coverage:g}")

@@ -3,20 +3,11 @@
 The public names are exported by :mod:`pbnn_core` and :mod:`pbnn_core.report`.
 """
 
-from pbnn_core.tabular._classifier import PBNNClassifier
-from pbnn_core.tabular._csv import write_csv
-from pbnn_core.tabular._predictions import predictions, write_predictions
-from pbnn_core.tabular._problem import Problem, read_problem
-from pbnn_core.tabular._regressor import PBNNRegressor
-from pbnn_core.tabular._saving import load
-
-__all__ = [
-    "PBNNClassifier",
-    "PBNNRegressor",
-    "Problem",
-    "load",
-    "predictions",
-    "read_problem",
-    "write_csv",
-    "write_predictions",
-]
+from pbnn_core.tabular._estimators import PBNNClassifier as PBNNClassifier
+from pbnn_core.tabular._estimators import PBNNRegressor as PBNNRegressor
+from pbnn_core.tabular._estimators import load as load
+from pbnn_core.tabular._files import Problem as Problem
+from pbnn_core.tabular._files import predictions as predictions
+from pbnn_core.tabular._files import read_problem as read_problem
+from pbnn_core.tabular._files import write_csv as write_csv
+from pbnn_core.tabular._files import write_predictions as write_predictions

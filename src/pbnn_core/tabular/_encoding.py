@@ -1,4 +1,4 @@
-"""From a table's cells to the networks' inputs."""
+"""From a table's cells to the networks' inputs: step 1 of the :ref:`recipe <recipe>`."""
 
 import math
 import warnings
@@ -6,39 +6,64 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
-from pbnn_core.tabular._columns import Column, as_text, kind_of, numbers
-from pbnn_core.tabular._scale import is_wild, location_and_scale
+from pbnn_core.models._batched.layout import Layout
+from pbnn_core.models.priors import SparseInputs
+from pbnn_core.tabular._columns import Column, as_numbers, as_text, kind_of
 
 #: How many ordinary values of each column are kept, to stand in for an unfamiliar one.
 STAND_INS = 8
-_MOST_CATEGORIES = 100
+_MOST_CATEGORIES, _MOST_GAPS = 100, 8  # of a column
 _MOST_RAMPS = 128  # in the whole table
 _RAMP_HEIGHT = 1.2
 _SPIKE_ROWS = 20  # a value that occurs so often may have an effect of its own
 _SAME = 1e-5  # stds; a value still matches after a trip through single precision
-_MOST_GAPS = 8  # of a column
 _LINEAR_RANGE = 5  # stds; further out an input grows only logarithmically
-_DAY = 86_400
-_PERIODS = (365.2425 * _DAY, 7 * _DAY, _DAY)
+_PERIODS = [86_400 * days for days in (365.2425, 7, 1)]
 _HARMONICS = 3  # enough to tell every day of the week from the others
+# These two were chosen on gap splits of eight tables, none of them among the book's.
+_GAP_VARIANCE = 30  # over the mean square of the weights of a column's ramps
+_PRIOR_WIDTHS = (3, 0.0003)  # of the first member's prior variance, and of the last one's
 
 
-def learn(frame: pd.DataFrame, repeats: np.ndarray) -> list[Column]:
-    """``repeats`` says how many rows each of ``frame`` stands for."""
-    kinds = [kind_of(column) for _, column in frame.items()]
-    graded = sum(k != "text" and n > 2 for k, n in zip(kinds, frame.nunique(), strict=True))
-    ramps = min(max(int(math.sqrt(len(frame)) / 5), 3), 32, _MOST_RAMPS // max(graded, 1))
-    # Each column's stand-ins come in an order of their own, or their effects could cancel.
-    shuffled = np.random.default_rng(0).permutation
-    specs = []
-    for kind, (_, column) in zip(kinds, frame.items(), strict=True):
-        levels = shuffled((np.arange(STAND_INS) + 0.5) / STAND_INS)
-        if kind == "text":
-            specs.append(_learn_text(column, repeats, levels))
+def is_outlier(values: np.ndarray) -> np.ndarray:
+    """Codes such as -9999, and slips of the hand: a minority that lies over 50 times further
+    from the median than all the other values do. A heavy tail has no such jump."""
+    distances = np.abs(values / 2 - np.median(values / 2))  # halving keeps them finite
+    ordered = np.sort(distances[distances > 0])
+    outer = ordered[max(3 * len(ordered) // 4 - 1, 4) :]
+    jumps = np.flatnonzero(outer[1:] / 50 > outer[:-1])
+    return distances > (outer[jumps[0]] if len(jumps) else np.inf)
+
+
+def winsorised_moments(values: np.ndarray) -> tuple[float, float]:
+    """The mean and std with the outer 1% pulled in, so that an outlier cannot flatten the rest."""
+    size = np.abs(values).max() or 1.0  # dividing first keeps the squares finite
+    low = np.quantile(values, 0.01, method="higher")
+    high = np.quantile(values, 0.99, method="lower")
+    values = (values.clip(low, high) if low < high else values) / size
+    return float(values.mean() * size), float(values.std() * size if np.ptp(values) else 0)
+
+
+def learn(table: pd.DataFrame, repeats: np.ndarray) -> list[Column]:
+    """``repeats`` says how many rows each of ``table`` stands for."""
+    graded = sum(kind_of(column) != "text" and column.nunique() > 2 for _, column in table.items())
+    ramps = min(max(int(math.sqrt(len(table)) / 5), 3), 32, _MOST_RAMPS // max(graded, 1))
+    columns, rng = [], np.random.default_rng(0)
+    for _, column in table.items():
+        # Each column's stand-ins come in an order of their own, or their effects could cancel.
+        levels = rng.permutation((np.arange(STAND_INS) + 0.5) / STAND_INS)
+        spec: Column = {"kind": kind_of(column), "missing": bool(column.isna().any())}
+        if spec["kind"] == "text":
+            spec |= _learn_text(column, repeats, levels)
+        elif column.isna().all():
+            spec |= {"missing": False, "centre": 0.0, "scale": 0.0, "stand_ins": [0.0] * STAND_INS}
         else:
-            specs.append(_learn_numbers(numbers(column, kind), kind, ramps, levels))
-    return specs
+            spec |= _learn_numbers(column.dropna(), spec["kind"], ramps, levels)
+        columns.append(spec)
+    return columns
 
 
 def _learn_text(column: pd.Series, repeats: np.ndarray, levels: np.ndarray) -> Column:
@@ -54,35 +79,21 @@ def _learn_text(column: pd.Series, repeats: np.ndarray, levels: np.ndarray) -> C
         )
     # Where many values occur once, a new one is no surprise, and none needs to be remembered.
     identifier = bool((counts == 1).sum() > max(counts.sum() / 5, 5))
-    return {
-        "kind": "text",
-        "missing": bool(column.isna().any()),
-        "categories": kept,
-        "rare": [] if identifier else counts.index[len(kept) :].tolist(),
-        "identifier": identifier,
-        "stand_ins": counts.cumsum().to_numpy().searchsorted(levels * counts.sum()).tolist(),
-    }
+    rare = [] if identifier else counts.index[len(kept) :].tolist()
+    stand_ins = counts.cumsum().to_numpy().searchsorted(levels * counts.sum()).tolist()
+    return {"categories": kept, "rare": rare, "identifier": identifier, "stand_ins": stand_ins}
 
 
-def _learn_numbers(values: np.ndarray, kind: str, ramps: int, levels: np.ndarray) -> Column:
-    present = values[~np.isnan(values)]
-    if not len(present):
-        nothing = {"centre": 0.0, "scale": 0.0, "stand_ins": [0.0] * STAND_INS}
-        return {"kind": kind, "missing": False} | nothing
-    tame = present[~is_wild(present)]
-    centre, scale = location_and_scale(tame)
-    distinct, counts = np.unique(present, return_counts=True)
-    spec = {
-        "kind": kind,
-        "missing": len(present) < len(values),
-        "centre": centre,
-        "scale": scale,
-        "range": [float(present.min()), float(present.max())],
-        "stand_ins": np.quantile(tame, levels, method="nearest").tolist(),
-    }
+def _learn_numbers(column: pd.Series, kind: str, ramps: int, levels: np.ndarray) -> Column:
+    values = as_numbers(column, kind)
+    inliers = values[~is_outlier(values)]
+    centre, scale = winsorised_moments(inliers)
+    distinct, counts = np.unique(values, return_counts=True)
+    spec = {"centre": centre, "scale": scale, "range": distinct[[0, -1]].tolist()}
+    spec["stand_ins"] = np.quantile(inliers, levels, method="nearest").tolist()
     if len(distinct) > 2 and ramps > 1:
         # Ranks among the rows alone would give few knots to a column that is mostly zero.
-        among_rows = (counts.cumsum() - counts / 2) / len(present)
+        among_rows = (counts.cumsum() - counts / 2) / len(values)
         ranks = (among_rows + (np.arange(len(distinct)) + 0.5) / len(distinct)) / 2
         chosen = ranks.searchsorted(np.linspace(0, 1, ramps + 1)).clip(max=len(distinct) - 1)
         spec["knots"] = np.unique(distinct[chosen]).tolist()
@@ -91,46 +102,23 @@ def _learn_numbers(values: np.ndarray, kind: str, ramps: int, levels: np.ndarray
             spec["spikes"] = distinct[commonest[counts[commonest] >= _SPIKE_ROWS]].tolist()
     is_flag = len(distinct) == 2 and np.ptp(distinct) == 1
     if ramps > 1 and scale and not is_flag:
-        gaps = np.diff(distinct).argsort(kind="stable")[-_MOST_GAPS:]
-        spec["gaps"] = [[distinct[i].item(), distinct[i + 1].item()] for i in np.sort(gaps)]
-    if kind == "date" and scale:
-        step, span = np.diff(distinct).min(), np.ptp(tame)  # a period must be resolved, and seen
+        widest = np.diff(distinct).argsort(kind="stable")[-_MOST_GAPS:]
+        spec["gaps"] = [distinct[i : i + 2].tolist() for i in np.sort(widest)]
+    if kind == "date" and scale:  # a period must be resolved, and seen
+        step, span = np.diff(distinct).min(), np.ptp(inliers)
         spec["periods"] = [period for period in _PERIODS if 2 * step < period < span + 2 * step]
     return spec
 
 
 def encode(cells: np.ndarray, columns: list[Column]) -> np.ndarray:
-    """``[N, width]`` in float32, from what ``_columns.read`` gives."""
+    """``[N, inputs]`` in float32, from what ``_columns.read`` gives."""
     pairs = zip(cells.T, columns, strict=True)
     parts = [part for values, spec in pairs for _, part in _inputs(values, spec) if len(part)]
     return np.concatenate(parts or [np.zeros((1, len(cells)))], dtype=np.float32).T
 
 
-def width(columns: list[Column]) -> int:
-    return len(roles(columns))
-
-
-def roles(columns: list[Column]) -> list[str]:
-    """What each input is, such as ``"value"``, ``"ramp"`` or ``"category"``."""
-    return [role for spec in columns for role in _roles(spec)] or ["blank"]
-
-
-def with_distances(columns: list[Column]) -> Iterator[range]:
-    """For each column that has a distance among its inputs, their numbers up to that one."""
-    start = 0
-    for own in map(_roles, columns):
-        if "distance" in own:
-            yield range(start, start + own.index("distance") + 1)
-        start += len(own)
-
-
-def _roles(spec: Column) -> list[str]:
-    return [role for role, part in _inputs(np.zeros(1), spec) for _ in part]
-
-
 def _inputs(values: np.ndarray, spec: Column) -> Iterator[tuple[str, np.ndarray]]:
-    """Each a role and ``[inputs, N]``. A constant column gives none; a blank is the centre, with
-    a flag."""
+    """Each a role and ``[inputs, N]``. A constant gives none; a blank is the centre and a flag."""
     blank = np.isnan(values)[None]
     if spec["kind"] == "text":
         yield "category", values == np.arange(len(spec["categories"]))[:, None]
@@ -156,3 +144,35 @@ def _inputs(values: np.ndarray, spec: Column) -> Iterator[tuple[str, np.ndarray]
             yield "wave", np.concatenate([np.sin(angles), np.cos(angles)])
     if spec["missing"]:
         yield "blank", blank
+
+
+class TablePrior(SparseInputs):
+    """A prior that knows the role of each input."""
+
+    def __init__(self, std: float, columns: list[Column]) -> None:
+        super().__init__(std)
+        parts = [part for spec in columns for part in _inputs(np.zeros(1), spec)]
+        self.roles = np.array([role for role, inputs in parts for _ in inputs] or ["blank"])
+
+    def lassos(self, inputs: int) -> list[list[float]]:
+        """The strong one is tripled for the inputs that a smooth function has no need of."""
+        weak, strong = super().lassos(inputs)
+        return [weak, (np.where(np.isin(self.roles, ["ramp", "spike"]), 3, 1) * strong).tolist()]
+
+    def widths(self, layout: Layout) -> Tensor:
+        """Rows like the training rows cannot say how wide the prior should be, so the members share
+        out a range of widths, and their mixture pays little for a wrong one.
+
+        A distance is 0 in every training row, so its weights keep their prior, which alone says
+        what may happen in a gap. We take it from the column's ramps: where its effect bends among
+        the data, it may bend between them.
+        """
+        widths = torch.ones_like(layout.loc)
+        squares = layout.split(layout.loc.detach())["0.weight"].square().mean(1, keepdim=True)
+        for distance in np.flatnonzero(self.roles == "distance"):
+            value = np.flatnonzero(self.roles[:distance] == "value")[-1]
+            ramps = squares[..., value + 1 : distance].sum(-1)
+            variance = _GAP_VARIANCE * ramps + squares[..., value] + 1e-8
+            layout.split(widths)["0.weight"][..., distance] = variance / self.std**2
+        factors = widths.new_tensor(np.geomspace(*_PRIOR_WIDTHS, layout.members))
+        return layout.gather(widths * factors[:, None])

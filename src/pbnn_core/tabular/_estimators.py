@@ -1,23 +1,19 @@
-"""Regression on tables."""
+"""The scikit-learn estimators."""
 
-import functools
+import os
 import warnings
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
-from sklearn.base import RegressorMixin
-from sklearn.utils import check_array
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.utils import check_array, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
 
-from pbnn_core import _random
-from pbnn_core.models.predictive import Predictive
-from pbnn_core.tabular import _calibration, _rows, _targets
-from pbnn_core.tabular._blocks import Blocks
-from pbnn_core.tabular._doubt import Ensemble
-from pbnn_core.tabular._estimator import Estimator
-from pbnn_core.tabular._noise import OUTPUTS
-from pbnn_core.tabular._predictive import RegressionPredictive, TargetNoise
-from pbnn_core.tabular._scale import is_wild
+from pbnn_core.tabular import _encoding, _rows, _saving
+from pbnn_core.tabular._base import Estimator
+from pbnn_core.tabular._mixture import OUTPUTS
 
 
 class PBNNRegressor(RegressorMixin, Estimator):
@@ -63,11 +59,6 @@ class PBNNRegressor(RegressorMixin, Estimator):
         (5, 2)
     """
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = True
-        return tags
-
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Train on ``X`` and targets ``[n]`` or ``[n, targets]``, none of them missing.
 
@@ -81,16 +72,15 @@ class PBNNRegressor(RegressorMixin, Estimator):
             raise ValueError("PBNNRegressor requires y to be passed, but the target y is None")
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         columns, weights = y.reshape(len(y), -1), _rows.checked_weights(sample_weight, len(y))
-        wild = np.any([_is_nonsense(column, weights) for column in columns.T], 0)
-        if wild.any():
+        is_slip = np.any([_is_slip(column, weights) for column in columns.T], 0)
+        if is_slip.any():
             warnings.warn(
-                f"{wild.sum():,} of {len(y):,} rows are left out, since their targets are out of "
-                f"all proportion to the rest: y is {y[wild][0]} in row {wild.argmax()}",
+                f"{is_slip.sum():,} of {len(y):,} rows are left out, since their targets are out "
+                f"of all proportion to the rest: y is {y[is_slip][0]} in row {is_slip.argmax()}",
                 stacklevel=2,
             )
-        learned = {"outputs": OUTPUTS * columns.shape[1], "flat": y.ndim == 1}
-        self._fit(X, columns, weights * ~wild, groups, learned)
-        return self
+        outputs = OUTPUTS * columns.shape[1]
+        return self._fit(X, columns, weights * ~is_slip, groups, outputs=outputs, flat=y.ndim == 1)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean, shaped like ``y``; with ``return_std``, also the total std."""
@@ -102,35 +92,72 @@ class PBNNRegressor(RegressorMixin, Estimator):
         """Central intervals: ``[n, 2]``, or ``[n, targets, 2]``."""
         return torch.stack(self.predict_distribution(X).interval(coverage), -1).cpu().numpy()
 
-    def _learn_targets(self, y: np.ndarray, x: np.ndarray, learned: dict[str, Any]) -> np.ndarray:
-        rng = np.random.default_rng(_random.derive(learned["seed"], "counts"))
-        z, found = _targets.learn(y, x, rng)
-        learned |= found
-        return z
 
-    def _likelihood(self, learned: dict[str, Any]) -> _calibration.CalibratedMixture:
-        return _calibration.CalibratedMixture(learned["least"], self.samples, learned["seed"])
-
-    def _calibration(self, model: Any) -> dict[str, Any]:
-        return dict(model.likelihood.found)
-
-    def _predictive(self, cells: np.ndarray, novelty: np.ndarray, laplace: bool) -> Predictive:
-        learned = self._learned
-        settings = {"least": learned["least"], "doubt": [0.0]}  # older files calibrated neither
-        settings |= learned["laplace" if laplace else "calibration"]
-        deviations = self._deviations() if laplace else None
-        ensemble = Ensemble(self.model_, self._outputs, deviations, learned, settings)
-        blocks = functools.partial(Blocks, cells, novelty, learned, self.model_.weight_layout.loc)
-        return RegressionPredictive(
-            blocks(ensemble.with_doubt, ensemble.widened),
-            TargetNoise(_calibration.noise(settings, flat=learned["flat"]), learned),
-            modes=blocks(ensemble.without_doubt, ensemble.averaged),
-            draws=blocks(ensemble.drawn, ensemble.widened_draws),
-        )
-
-
-def _is_nonsense(y: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Wild values, unless there are so many that they are better taken for a second mode."""
+def _is_slip(y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Outliers, unless there are so many that they are better taken for a second mode."""
     distinct = np.unique(y[weights > 0])  # so that a row given twice is the same as a weight of 2
-    wild = np.isin(y, distinct[is_wild(distinct)])
-    return wild & (weights[wild].sum() <= 0.05 * weights.sum())
+    is_outlier = np.isin(y, distinct[_encoding.is_outlier(distinct)])
+    return is_outlier & (weights[is_outlier].sum() <= 0.05 * weights.sum())
+
+
+class PBNNClassifier(ClassifierMixin, Estimator):
+    """The counterpart of :class:`PBNNRegressor` for class labels, with the same arguments.
+
+    Its probabilities are calibrated by one temperature, fitted on held-out rows. They are
+    drawn towards equal chances for :meth:`unfamiliar` rows, the more the further these are from
+    the training rows.
+
+    By default it adds no layer, and takes at most 1,000 steps and one for every 100 rows.
+
+    Attributes:
+        classes_: The labels, sorted: the order of the columns of ``predict_proba``.
+
+    Example:
+        >>> import pbnn_core as pb
+        >>> X, y = pb.datasets.load("glass")
+        >>> pb.PBNNClassifier(steps=100, random_state=0).fit(X, y).predict_proba(X[:5]).shape
+        (5, 6)
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Train on ``X`` and one label a row; the rest is as in :meth:`PBNNRegressor.fit`."""
+        y = column_or_1d(y, warn=True)
+        if (is_blank := pd.isna(y)).any():
+            raise ValueError(f"Input y contains NaN or a missing label, in row {is_blank.argmax()}")
+        check_classification_targets(y)
+        weights = _rows.checked_weights(sample_weight, len(y))
+        classes = np.unique(y[weights > 0])
+        if len(classes) < 2:
+            raise ValueError(f"y must hold at least two classes, got {len(classes)} class")
+        learned = {"outputs": len(classes), "classes": classes.tolist(), "dtype": classes.dtype.str}
+        return self._fit(X, classes.searchsorted(y), weights, groups, **learned)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each of ``classes_``: ``[n, classes]``."""
+        return self.predict_distribution(X).mean.cpu().numpy()
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest label of each row."""
+        probabilities = self.predict_proba(X)
+        return self.classes_[probabilities.argmax(1)]
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """The :class:`PBNNRegressor` or :class:`PBNNClassifier` that was saved in ``path``, on the CPU.
+
+    The file holds no pickle, so loading it runs no code from it.
+
+    Raises:
+        ValueError: The file is cut off, damaged, of another kind, or from a newer release.
+
+    Example:
+        >>> import tempfile, pbnn_core as pb
+        >>> X, y = pb.datasets.load("yacht")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     pb.PBNNRegressor(steps=5).fit(X, y).save(f"{folder}/yacht.safetensors")
+        ...     load(f"{folder}/yacht.safetensors").predict(X).shape
+        (308,)
+    """
+    description, state = _saving.read(path)
+    kind = PBNNClassifier if description["task"] == "classification" else PBNNRegressor
+    return kind.restored(description, state)

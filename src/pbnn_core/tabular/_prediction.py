@@ -1,0 +1,215 @@
+"""From a table's cells to a predictive distribution, which is wider for unfamiliar rows.
+
+Outputs are ``[samples, members, N, ...]``.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.utils import gen_batches
+from torch import Tensor
+from torch.nn.functional import pad
+
+from pbnn_core import _random
+from pbnn_core.models._batched import jacobian
+from pbnn_core.models.likelihoods import CategoricalLikelihood
+from pbnn_core.models.partial_bayes import PartialBayes
+from pbnn_core.models.posteriors import Laplace, linearised
+from pbnn_core.models.predictive import DRAWS, Predictive
+from pbnn_core.tabular import _encoding
+from pbnn_core.tabular._mixture import MixtureNoise, moved, scale_disagreement
+from pbnn_core.tabular._targets import TargetNoise
+
+_BLOCK = 2**15  # outputs of one network
+_ROWS_A_RUN = 512  # so that the activations stay in the cache
+_HALF_TRUSTED = 3  # the novelty at which class probabilities are half a guess
+_MOST_LOG_VARIANCE = 4  # of a logged target's location, since its exponential must stay sane
+
+
+@torch.no_grad()
+def outputs(model: PartialBayes, x: Tensor, samples: int, seed: int) -> Tensor:
+    """For a Laplace posterior there is one sample, at the modes."""
+    if isinstance(model.weight_posterior, Laplace):
+        return model.outputs(x, model.weight_layout.loc[None], training=False)
+    return torch.cat(list(model.predict(x, samples, seed=seed).blocks()), 2)
+
+
+def variances(model: PartialBayes, x: Tensor, directions: jacobian.Directions) -> Tensor:
+    roots = model.weight_posterior.roots()  # type: ignore[operator]
+    return linearised.variances(model.batched_network, model.weight_layout, x, roots, directions)
+
+
+def changes(
+    model: PartialBayes, x: Tensor, directions: jacobian.Directions, deviations: Tensor
+) -> Tensor:
+    layout = model.weight_layout
+    chunks = jacobian.by_chunk(model.batched_network, layout, x, directions=directions)
+    return torch.cat([linearised.change(layout, J, deviations) for _, _, J in chunks], 2)
+
+
+class Prediction:
+    """A fitted model on some rows. ``laplace`` says whether to use that posterior, if it has it."""
+
+    def __init__(
+        self, model: PartialBayes, learned: dict[str, Any], samples: int, laplace: bool
+    ) -> None:
+        self.model, self.learned, self.like = model, learned, model.weight_layout.loc
+        self.samples = max(samples, 32) if learned["inference"] == "mcmc" else samples
+        self.laplace = laplace and learned["inference"] == "laplace" and any(model.bayesian_counts)
+        self.calibration = learned["laplace" if self.laplace else "calibration"]
+
+    def predictive(self, cells: np.ndarray, novelty: np.ndarray) -> Predictive:
+        raise NotImplementedError
+
+    def outputs(self, x: Tensor) -> Tensor:
+        return outputs(self.model, x, self.samples, self.learned["seed"])
+
+    @functools.cached_property
+    def deviations(self) -> Tensor:
+        """Draws ``[samples, K]`` of the Laplace posterior less its mean, in opposite pairs."""
+        zero = torch.zeros_like(self.model.weight_layout.bayesian_means())
+        generator = _random.generator(_random.derive(self.learned["seed"], "predict"), zero.device)
+        half = self.model.weight_posterior.draw(zero, (self.samples + 1) // 2, generator)
+        return torch.cat([half, -half])[: self.samples]
+
+    def run(self, network: Callable[[Tensor], Tensor], cells: np.ndarray) -> Tensor:
+        x = torch.from_numpy(_encoding.encode(cells, self.learned["columns"])).to(self.like)
+        return torch.cat([network(part) for part in x.split(_ROWS_A_RUN)], 2)
+
+    def with_stand_ins(self, network: Any, cells: np.ndarray, replaced: np.ndarray) -> Tensor:
+        """The outputs with each stand-in in the ``replaced`` cells: ``[stand-ins, ...]``."""
+        stand_ins = np.transpose([spec["stand_ins"] for spec in self.learned["columns"]])
+        versions = np.where(replaced, stand_ins[:, None], cells) if replaced.any() else cells[None]
+        output = self.run(network, np.concatenate(versions))
+        return output.unflatten(2, (len(versions), -1)).movedim(2, 0)
+
+    def blocks(
+        self, cells: np.ndarray, novelty: np.ndarray, network: Any, widen: Callable[..., Tensor]
+    ) -> Iterator[Tensor]:
+        """``widen`` gives the outputs for rows with novel cells. It gets their outputs with
+        stand-ins for blanks and new categories; a function that gives the same with stand-ins for
+        far values too; and the cells' novelty."""
+        is_text = np.array([spec["kind"] == "text" for spec in self.learned["columns"]])
+        for rows in gen_batches(len(cells), max(_BLOCK // max(self.learned["outputs"], 8), 1)):
+            output = self.run(network, cells[rows])
+            if len(novel := np.flatnonzero(novelty[rows].any(1))):
+                values, degree = cells[rows][novel], novelty[rows][novel]
+                replacing = functools.partial(self.with_stand_ins, network, values)
+                plausible = replacing((degree > 0) & (is_text | np.isnan(values)))
+                ordinary = functools.partial(replacing, degree > 0)
+                output[:, :, novel] = widen(plausible, ordinary, output.new_tensor(degree))
+            yield output
+
+
+class Classes(Prediction):
+    def predictive(self, cells: np.ndarray, novelty: np.ndarray) -> Predictive:
+        blocks = functools.partial(self.blocks, cells, novelty, self.logits, self.widened)
+        return Predictive(blocks, CategoricalLikelihood())
+
+    def logits(self, x: Tensor) -> Tensor:
+        logits = self.outputs(x)
+        if self.laplace:  # only the logits' differences matter
+            each = torch.eye(logits.shape[-1]).to(logits)
+            found = changes(self.model, x, lambda _: each[1:] - each[0], self.deviations)
+            logits = logits + math.sqrt(self.calibration["doubt"]) * pad(found, (1, 0))
+        return logits / self.calibration["temperature"]
+
+    def widened(self, plausible: Tensor, ordinary: Any, novelty: Tensor) -> Tensor:
+        """Mixes in equal chances. Scaling the logits would not do: they grow without bound."""
+        probs = plausible.softmax(-1).mean(0)
+        trust = 1 / (1 + novelty.square().sum(1, keepdim=True) / _HALF_TRUSTED**2)
+        return (trust * probs + (1 - trust) / probs.shape[-1]).clamp_min(1e-300).log()
+
+
+class Numbers(Prediction):
+    """Its outputs end with the variance v of each target's location, since a few draws with little
+    noise would give a row of spikes. Only joint draws move the locations instead."""
+
+    def __init__(self, model: PartialBayes, learned: dict[str, Any], *arguments: Any) -> None:
+        super().__init__(model, learned, *arguments)
+        settings = [self.calibration[name] for name in ("least", "df", "stretch", "floor")]
+        self.noise, self.targets = MixtureNoise(*settings), len(learned["unit"])
+        self.scale = TargetNoise(MixtureNoise(*settings, learned["flat"]), learned, self.like)
+        self.share = self.like.new_tensor(self.calibration["doubt"])  # lambda
+        self.most = (_MOST_LOG_VARIANCE / self.scale.unit**2).where(self.scale.logged, math.inf)
+
+    def predictive(self, cells: np.ndarray, novelty: np.ndarray) -> Predictive:
+        def through(*how: Any) -> Predictive:
+            return Predictive(functools.partial(self.blocks, cells, novelty, *how), self.scale)
+
+        marginal = through(self.with_variance, self.widened)
+        modes = through(self.without_variance, self.averaged)
+        return _InUnits(marginal, modes, through(self.drawn, self.widened_draws))
+
+    def without_variance(self, x: Tensor) -> Tensor:
+        output = scale_disagreement(self.outputs(x), self.calibration["spread"])
+        return pad(output, (0, self.targets))
+
+    def with_variance(self, x: Tensor) -> Tensor:
+        output = self.without_variance(x)
+        if self.laplace:  # :eq:`table-doubt`
+            v = self.share * variances(self.model, x, self.noise.slopes_of_means)
+            output[..., -self.targets :] = v.minimum(self.most)
+        return output
+
+    def drawn(self, x: Tensor) -> Tensor:
+        if not self.laplace:
+            return self.without_variance(x)
+        found = changes(self.model, x, self.noise.slopes_of_means, self.deviations)
+        return moved(self.without_variance(x), self.share.sqrt() * found)
+
+    def averaged(self, plausible: Tensor, *unused: Any) -> Tensor:
+        output = plausible.mean(0)
+        means = self.noise.distribution(output).mean
+        return moved(output, means.clamp(self.scale.bottom, self.scale.top) - means)
+
+    def widened(self, plausible: Tensor, ordinary: Callable[[], Tensor], novelty: Tensor) -> Tensor:
+        """A new value may act like any of the known ones, or like none: so their spread counts
+        twice. The noise is added too, so that even an idle column widens the prediction."""
+        output, usual = self.averaged(plausible), self.noise.distribution(ordinary().flatten(0, 1))
+        gaps = usual.mean - self.noise.distribution(output).mean.mean(0)
+        added = (2 * gaps.square() + usual.variance).mean(DRAWS)
+        own, v = output.tensor_split([-self.targets], -1)
+        v = v + added * novelty.amax(1, keepdim=True).clamp_max(1)
+        return torch.cat([own, v.minimum(self.most)], -1)
+
+    def widened_draws(self, *arguments: Any) -> Tensor:
+        own, v = self.widened(*arguments).tensor_split([-self.targets], -1)
+        generator = _random.generator(self.learned["seed"])
+        steps = torch.randn(*v.shape[:2], 1, self.targets, generator=generator).to(v)
+        return pad(moved(own, steps * v.sqrt()), (0, self.targets))
+
+
+class _InUnits(Predictive):
+    """The mean does not depend on v, so it comes from the far cheaper ``modes``."""
+
+    likelihood: TargetNoise
+
+    def __init__(self, marginal: Predictive, modes: Predictive, draws: Predictive) -> None:
+        super().__init__(marginal.blocks, marginal.likelihood)
+        self._modes, self._draws = modes, draws
+
+    @functools.cached_property
+    def mean(self) -> Tensor:
+        distribution = self.likelihood.distribution
+        return self._modes.map_blocks(lambda output: [distribution(output).mean.mean(DRAWS)])[0]
+
+    def quantile(self, levels: float | Iterable[float]) -> Tensor:
+        z = Predictive(self.blocks, self.likelihood.noise).quantile(levels)
+        return self.likelihood.restored(z)
+
+    def sample(self, count: int, *, noise: bool = True, seed: int | None = None) -> Tensor:
+        return self._draws.sample(count, noise=noise, seed=seed)
+
+    @functools.cached_property
+    def _moments(self) -> list[Tensor]:
+        def block(output: Tensor) -> list[Tensor]:
+            mean, noise, v = self.likelihood.distribution(output).moments()
+            epistemic = mean.var(DRAWS, correction=0) + v.mean(DRAWS)
+            return [mean.mean(DRAWS), epistemic.sqrt(), noise.mean(DRAWS).sqrt()]
+
+        return self.map_blocks(block)
