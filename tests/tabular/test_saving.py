@@ -35,6 +35,22 @@ def test_a_file_of_each_version_opens_whole(name, version, inference):
     assert model.get_params()["hidden"] == (3,) and list(model.feature_names_in_) == ["a", "b"]
 
 
+def test_an_old_file_widens_unfamiliar_rows_and_can_be_saved_again(tmp_path):
+    model = pb.load(FORMATS / "regressor_v1.safetensors")
+    model.save(tmp_path / "again")
+    rows = pd.DataFrame({"a": 2.0, "b": ["x", "new"]})
+    with pytest.warns(UserWarning, match="1 of 2 rows"):
+        std, again = (each.predict(rows, True)[1] for each in (model, pb.load(tmp_path / "again")))
+    assert std[1] > 1.15 * std[0]
+    np.testing.assert_allclose(again, std, rtol=1e-12)
+
+
+def test_a_model_trained_in_double_precision_is_not_rounded_by_its_file(tmp_path, float64):
+    model = fit("regressor")
+    model.save(tmp_path / "model")
+    np.testing.assert_allclose(pb.load(tmp_path / "model").predict(X), model.predict(X), rtol=1e-12)
+
+
 def test_a_new_process_gives_the_same_predictions(tmp_path):
     expected = []
     for name in TARGETS:

@@ -111,7 +111,7 @@ class Estimator(BaseEstimator):
         """The estimator that :meth:`save` described. It is for :func:`pbnn_core.load`."""
         settings, learned = description["settings"], description["learned"]
         self = cls(**settings | {"hidden": tuple(settings["hidden"])})
-        model = self._build(learned)
+        model = self._build(learned).double()
         model.load_state_dict(state)
         if description["names"] is not None:
             self.feature_names_in_ = np.array(description["names"], dtype=object)

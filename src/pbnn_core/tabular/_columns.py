@@ -62,18 +62,18 @@ def as_numbers(column: pd.Series, kind: str) -> np.ndarray:
 
 def read(table: pd.DataFrame, columns: list[Column]) -> np.ndarray:
     """The cells ``[N, columns]`` in float64, with NaN for a blank."""
-    return np.array([_cells(table.iloc[:, i], spec) for i, spec in enumerate(columns)]).T
-
-
-def _cells(column: pd.Series, spec: Column) -> np.ndarray:
-    if spec["kind"] == "text":
-        return _category_numbers(column, spec["categories"] + spec["rare"])
-    try:
-        return as_numbers(column, spec["kind"])
-    except ValueError:
-        if spec["scale"]:
-            raise
-        return np.full(len(column), np.inf)  # a constant column is not used, so may hold anything
+    cells = np.empty((len(table), len(columns)), order="F")
+    for (_, column), spec, out in zip(table.items(), columns, cells.T, strict=True):
+        if spec["kind"] == "text":
+            out[:] = _category_numbers(column, spec["categories"] + spec["rare"])
+            continue
+        try:
+            out[:] = as_numbers(column, spec["kind"])
+        except ValueError:
+            if spec["scale"]:
+                raise
+            out[:] = np.inf  # a constant column is not used, so it may hold anything later
+    return cells
 
 
 def _category_numbers(column: pd.Series, known: list[str]) -> np.ndarray:

@@ -19,10 +19,12 @@ from pbnn_core.models._batched import jacobian
 from pbnn_core.models.likelihoods import CategoricalLikelihood
 from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.posteriors import Laplace, linearised
-from pbnn_core.models.predictive import DRAWS, Predictive
+from pbnn_core.models.predictive import DRAWS, Marginalised, Predictive
 from pbnn_core.tabular import _encoding
 from pbnn_core.tabular._mixture import MixtureNoise, moved, scale_disagreement
 from pbnn_core.tabular._targets import TargetNoise
+
+Network = Callable[[Tensor], Tensor]
 
 _BLOCK = 2**15  # outputs of one network
 _ROWS_A_RUN = 512  # so that the activations stay in the cache
@@ -62,9 +64,6 @@ class Prediction:
         self.laplace = laplace and learned["inference"] == "laplace" and any(model.bayesian_counts)
         self.calibration = learned["laplace" if self.laplace else "calibration"]
 
-    def predictive(self, cells: np.ndarray, novelty: np.ndarray) -> Predictive:
-        raise NotImplementedError
-
     def outputs(self, x: Tensor) -> Tensor:
         return outputs(self.model, x, self.samples, self.learned["seed"])
 
@@ -76,11 +75,11 @@ class Prediction:
         half = self.model.weight_posterior.draw(zero, (self.samples + 1) // 2, generator)
         return torch.cat([half, -half])[: self.samples]
 
-    def run(self, network: Callable[[Tensor], Tensor], cells: np.ndarray) -> Tensor:
+    def run(self, network: Network, cells: np.ndarray) -> Tensor:
         x = torch.from_numpy(_encoding.encode(cells, self.learned["columns"])).to(self.like)
         return torch.cat([network(part) for part in x.split(_ROWS_A_RUN)], 2)
 
-    def with_stand_ins(self, network: Any, cells: np.ndarray, replaced: np.ndarray) -> Tensor:
+    def with_stand_ins(self, network: Network, cells: np.ndarray, replaced: np.ndarray) -> Tensor:
         """The outputs with each stand-in in the ``replaced`` cells: ``[stand-ins, ...]``."""
         stand_ins = np.transpose([spec["stand_ins"] for spec in self.learned["columns"]])
         versions = np.where(replaced, stand_ins[:, None], cells) if replaced.any() else cells[None]
@@ -88,7 +87,7 @@ class Prediction:
         return output.unflatten(2, (len(versions), -1)).movedim(2, 0)
 
     def blocks(
-        self, cells: np.ndarray, novelty: np.ndarray, network: Any, widen: Callable[..., Tensor]
+        self, cells: np.ndarray, novelty: np.ndarray, network: Network, widen: Callable[..., Tensor]
     ) -> Iterator[Tensor]:
         """``widen`` gives the outputs for rows with novel cells. It gets their outputs with
         stand-ins for blanks and new categories; a function that gives the same with stand-ins for
@@ -138,12 +137,13 @@ class Numbers(Prediction):
         self.most = (_MOST_LOG_VARIANCE / self.scale.unit**2).where(self.scale.logged, math.inf)
 
     def predictive(self, cells: np.ndarray, novelty: np.ndarray) -> Predictive:
-        def through(*how: Any) -> Predictive:
-            return Predictive(functools.partial(self.blocks, cells, novelty, *how), self.scale)
+        def blocks(network: Network, widen: Callable[..., Tensor]) -> Any:
+            return functools.partial(self.blocks, cells, novelty, network, widen)
 
-        marginal = through(self.with_variance, self.widened)
-        modes = through(self.without_variance, self.averaged)
-        return _InUnits(marginal, modes, through(self.drawn, self.widened_draws))
+        marginal = Predictive(blocks(self.with_variance, self.widened), self.scale)
+        pred = _InUnits(blocks(self.drawn, self.widened_draws), self.scale, marginal)
+        pred.modes = Predictive(blocks(self.without_variance, self.averaged), self.scale)
+        return pred
 
     def without_variance(self, x: Tensor) -> Tensor:
         output = scale_disagreement(self.outputs(x), self.calibration["spread"])
@@ -184,32 +184,16 @@ class Numbers(Prediction):
         return pad(moved(own, steps * v.sqrt()), (0, self.targets))
 
 
-class _InUnits(Predictive):
+class _InUnits(Marginalised):
     """The mean does not depend on v, so it comes from the far cheaper ``modes``."""
 
     likelihood: TargetNoise
+    modes: Predictive
 
-    def __init__(self, marginal: Predictive, modes: Predictive, draws: Predictive) -> None:
-        super().__init__(marginal.blocks, marginal.likelihood)
-        self._modes, self._draws = modes, draws
-
-    @functools.cached_property
+    @property
     def mean(self) -> Tensor:
-        distribution = self.likelihood.distribution
-        return self._modes.map_blocks(lambda output: [distribution(output).mean.mean(DRAWS)])[0]
+        return self.modes.mean
 
     def quantile(self, levels: float | Iterable[float]) -> Tensor:
-        z = Predictive(self.blocks, self.likelihood.noise).quantile(levels)
+        z = Predictive(self.marginal.blocks, self.likelihood.noise).quantile(levels)
         return self.likelihood.restored(z)
-
-    def sample(self, count: int, *, noise: bool = True, seed: int | None = None) -> Tensor:
-        return self._draws.sample(count, noise=noise, seed=seed)
-
-    @functools.cached_property
-    def _moments(self) -> list[Tensor]:
-        def block(output: Tensor) -> list[Tensor]:
-            mean, noise, v = self.likelihood.distribution(output).moments()
-            epistemic = mean.var(DRAWS, correction=0) + v.mean(DRAWS)
-            return [mean.mean(DRAWS), epistemic.sqrt(), noise.mean(DRAWS).sqrt()]
-
-        return self.map_blocks(block)

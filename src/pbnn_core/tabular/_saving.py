@@ -45,28 +45,28 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor
     if metadata.get("sha256") != _checksum(metadata.get("description", ""), tensors):
         raise ValueError(f"{path} is damaged: its content does not match its checksum")
     description = json.loads(metadata["description"])
-    if int(version) < 3:
-        _migrate(description["settings"], description["learned"])
+    _migrate(description["settings"], description["learned"])
     return description, tensors
 
 
 def _migrate(settings: dict[str, Any], learned: dict[str, Any]) -> None:
-    """Versions 1 and 2 are mean-field, take no log of a target, and know little of a column."""
-    settings["inference"] = "mean_field"
-    learned |= {"inference": "mean_field", "labels": []}
+    """Fill in what older files lack. They are mean-field, and take no log of a target."""
+    learned.setdefault("inference", settings.setdefault("inference", "mean_field"))
+    learned.setdefault("labels", [])
     for spec in learned["columns"]:
         if spec["kind"] == "text":
             commonest = np.arange(STAND_INS) % max(len(spec["categories"]), 1)
             spec |= {"rare": [], "identifier": False, "stand_ins": commonest} | spec
             continue
-        spec["stand_ins"] = spec["centre"] + spec["scale"] * np.linspace(-1.5, 1.5, STAND_INS)
-        if spec["scale"]:
-            spec.setdefault("range", [spec["centre"] + stds * spec["scale"] for stds in (-5, 5)])
-    if "unit" in learned:  # a regressor
-        zeros = [0] * len(learned["unit"])
-        learned |= dict.fromkeys(("logged", "offset", "bottom", "top"), zeros)
-        learned |= {"signed": [True] * len(zeros), "counts": False}
-        learned["calibration"] |= {"least": learned["least"], "doubt": zeros}
+        centre, scale = spec["centre"], spec["scale"]
+        spec.setdefault("stand_ins", centre + scale * np.linspace(-1.5, 1.5, STAND_INS))
+        if scale:
+            spec.setdefault("range", [centre - 5 * scale, centre + 5 * scale])
+    if zeros := [0] * len(learned.get("unit", [])):  # a regressor
+        plain = dict.fromkeys(("logged", "offset", "bottom", "top"), zeros)
+        learned |= plain | {"signed": [True] * len(zeros), "counts": False} | learned
+        for name in learned.keys() & {"calibration", "laplace"}:
+            learned[name] = {"least": learned["least"], "doubt": zeros} | learned[name]
 
 
 def _checksum(description: str, tensors: dict[str, Tensor]) -> str:

@@ -87,6 +87,22 @@ class TargetNoise(Likelihood):
     def distribution(self, output: Tensor) -> "_Target":
         return (_Count if self.counts else _Target)(self, output)
 
+    def moments(self, output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The variance v of the location widens a prediction, and does not move its mean."""
+        own, v = output.tensor_split([OUTPUTS * self.unit.numel()], -1)
+        mixture = self.noise.distribution(own)
+        means = self.centre + self.unit * mixture.t.mean
+        variances = self.unit**2 * mixture.t.variance
+        v = self.unit**2 * v.reshape(mixture.batch_shape)
+        if self.logged.any():  # a Student-t on a log scale has no mean, so it counts as log-normal
+            spread = variances.clamp_max(_MOST_LOG_VARIANCE)
+            sizes = (means.minimum(self.centre + self.unit * self.top) + spread / 2).exp()
+            means = torch.where(self.logged, sizes - self.offset, means)
+            variances = torch.where(self.logged, sizes**2 * spread.expm1(), variances)
+            v = torch.where(self.logged, mixture.average(sizes**2) * v.expm1(), v)
+        mean = mixture.average(means)
+        return mean.maximum(self.lowest), v, mixture.average(variances + (means - mean).square())
+
 
 class _Target(Distribution):
     """If no training target was negative, the mass below zero is moved to zero. The density is left
@@ -102,29 +118,13 @@ class _Target(Distribution):
     def z(self) -> Distribution:
         return self.scale.noise.distribution(self.output)
 
-    def moments(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The mean, and the variances of the noise and of the location; the last moves no mean."""
-        scale = self.scale
-        own, v = self.output.tensor_split([OUTPUTS * scale.unit.numel()], -1)
-        mixture, v = scale.noise.distribution(own), scale.unit**2 * v.reshape(self.batch_shape)
-        means = scale.centre + scale.unit * mixture.t.mean
-        variances = scale.unit**2 * mixture.t.variance
-        if scale.logged.any():  # a Student-t on a log scale has no mean, so it counts as log-normal
-            spread = variances.clamp_max(_MOST_LOG_VARIANCE)
-            sizes = (means.minimum(scale.centre + scale.unit * scale.top) + spread / 2).exp()
-            means = torch.where(scale.logged, sizes - scale.offset, means)
-            variances = torch.where(scale.logged, sizes**2 * spread.expm1(), variances)
-            v = torch.where(scale.logged, mixture.average(sizes**2) * v.expm1(), v)
-        mean = mixture.average(means)
-        return mean.maximum(scale.lowest), mixture.average(variances + (means - mean).square()), v
-
     @property
     def mean(self) -> Tensor:
-        return self.moments()[0]
+        return self.scale.moments(self.output)[0]
 
     @property
     def variance(self) -> Tensor:
-        return torch.add(*self.moments()[1:])
+        return torch.add(*self.scale.moments(self.output)[1:])
 
     def log_prob(self, value: Tensor) -> Tensor:
         scale = self.scale
