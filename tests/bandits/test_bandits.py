@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,14 +9,14 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from pbnn_core import FunctionalELBO, bandits
-from pbnn_core.bandits import _methods, _problems, _snapshot
+from pbnn_core.bandits import _neural, _problems, _snapshot
 from pbnn_core.models.functional_elbo import gaussian_prior_kl
 
 AGENTS = {"linear": bandits.LinearPosterior(), "gp": bandits.MultitaskGP(every=40, steps=5)} | {
     method: bandits.Neural(
         method, every=40, steps=20, batch_size=16, lr=0.02, prior_steps=3, samples=30
     )
-    for method in _methods.METHODS
+    for method in _neural.METHODS
 }
 
 
@@ -34,6 +36,13 @@ def test_every_agent_learns_an_easy_problem(name):
 def test_an_agent_starts_afresh_and_ignores_units(name):
     plain, scaled = (bandits.play(sides(60, scale), AGENTS[name], seed=1) for scale in (1, 2**20))
     assert (plain.arms == scaled.arms).all() and list(plain.arms[:4]) == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("name", ["gp", "laplace"])
+def test_an_agent_that_has_played_can_be_pickled(name):
+    bandits.play(sides(10), AGENTS[name], seed=0)
+    contexts, loaded = sides(10).contexts, pickle.loads(pickle.dumps(AGENTS[name]))
+    assert [*map(loaded.best_guess, contexts)] == [*map(AGENTS[name].best_guess, contexts)]
 
 
 @given(st.integers(0, 999), st.integers(1, 20))
@@ -221,7 +230,7 @@ def test_trials_side_by_side_see_only_their_own_rewards(name):
     one = sides(45)
     opposite = bandits.Problem(one.contexts[::-1], -one.rewards[::-1])
     agent = AGENTS[name]
-    if name in _methods.METHODS:
+    if name in _neural.METHODS:
         options = {"every": 20, "steps": 2, "lr": 0.1, "prior_steps": 1, "samples": 10}
         agent = bandits.Neural(name, hidden=[8], **options)
     same, mixed = (bandits.play_trials([first, one], agent, seed=0) for first in (one, opposite))

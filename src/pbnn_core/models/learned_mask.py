@@ -104,10 +104,11 @@ class LearnedMask(rules.Trained):
         model, layout = copy.deepcopy(model), model.weight_layout
         model.inference = "mean_field"  # the gates are all the posterior that this phase has
         training = judging = data.x, data.y
-        weights, rows = ~is_held, is_held.nonzero()[:, 0]  # each loss counts its own rows
-        if data.probe.is_independent:  # and need not see the others
+        if data.probe.is_independent:
             training, judging = inputs.take(training, ~is_held), inputs.take(judging, is_held)
             weights = rows = None
+        else:  # the network sees all rows, and each loss counts its own
+            weights, rows = ~is_held, is_held.nonzero()[:, 0]
         # As a part of the model, the gates are trained and checkpointed by fit.
         model.gates = _Gates(self, model, counts, initial_std, (*judging, rows), train_points)
         fit(
@@ -186,8 +187,9 @@ class _GatedNetwork:
             entropy = self.log_sigma + math.log(2 * math.pi * math.e) / 2
             kl = -entropy - prior.log_prob(mu + self.deviations).mean(0)
         decay = mu.square() * (self.model.weight_decay / 2 if self.points is None else 0)
+        log_p = self.log_likelihood(z, x, y)
         penalties = {"kl": (z * kl).sum(-1), "decay": ((1 - z) * decay).sum(-1)}
-        terms = negative_elbo(self.log_likelihood(z, x, y), penalties, **batch)
+        terms = negative_elbo(log_p, penalties, **batch)
         return torch.stack([*terms.values()]).sum(0)
 
 
