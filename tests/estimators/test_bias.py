@@ -138,12 +138,12 @@ def test_the_known_mistakes_are_caught(mistake):
 
 
 def test_rebar_with_the_conditional_detached_is_caught(monkeypatch):
-    def detached(self, x, logits, u):
-        mean = logits.detach().sigmoid()
+    def detached(draws, logits):
+        x, mean, u = draws.x, draws.mean, torch.rand_like(draws.x)
         return logits + torch.where(x > 0, 1 - mean + u * mean, u * (1 - mean)).logit()
 
     logits, q, f = p.problem("bits")
-    monkeypatch.setattr("pbnn_core.estimators._families.Binary._relaxation", detached)
+    monkeypatch.setattr("pbnn_core.estimators._relaxed.noisy_logits", detached)
     assert not e.check_bias(p.EVERY["REBAR"](1), f, q(logits), repeats=20_000, seed=0).passed
 
 
@@ -208,3 +208,16 @@ def test_relax_nests_inside_but_not_outside():
     with pytest.raises(ValueError, match="RLOO cannot be called inside RELAX"):
         e.RELAX()(layered(e.RLOO()), q(logits))
     assert p.gradient(e.RLOO(), f, q, logits).isfinite().all()  # the refusal left nothing behind
+
+
+def test_a_frozen_relax_needs_no_second_derivatives_and_so_nests_outside():
+    logits, q, f = p.problem("bits")
+
+    def layered(inner):
+        return lambda x: inner(lambda y: f(y) * f(x), q(x - 0.5))
+
+    outside = p.stirred(p.EVERY["RELAX"](1), "bits")
+    result = e.check_bias(outside, layered(e.RLOO()), q(logits), repeats=100_000, seed=0)
+    exact = p.true_gradient(logits, layered(e.Exact()))
+    assert ((result.exact + result.bias - exact).abs() < 5 * result.standard_error).all()
+    assert (exact.abs() > 10 * result.standard_error).any()

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.distributions import Bernoulli, Categorical, Independent, OneHotCategorical
 from torch.testing import assert_close
 
-from pbnn_core.estimators import RELAX, Chain, _chain, _families, _side_paths
+from pbnn_core.estimators import RELAX, Chain, _chain, _discrete, _side_paths
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("error")]
 METHODS = ["whole", "to_go", "coupled"]
@@ -125,7 +125,7 @@ def test_no_bias_over_all_of_the_noise(method, samples, length, monkeypatch):
     """The probabilities are quarters, so four values of each uniform number cover every case."""
     grid = torch.cartesian_prod(*[torch.arange(0.125, 1, 0.25)] * (samples * length))
     noise = iter(grid.T.reshape(length, 1, samples, -1, 1))
-    monkeypatch.setattr(_families.Family, "uniform", lambda *_: next(noise))
+    monkeypatch.setattr(_discrete.Discrete, "uniform", lambda *_: next(noise))
     shift, prices = torch.zeros(length, requires_grad=True), torch.randn(length, 3)
 
     def policy(state, t):

@@ -187,3 +187,13 @@ COUNTS = D.Poisson(torch.ones(4, 3))
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("kind", [e.DoubleCV, e.RODEO])
+def test_the_advice_for_one_class_a_row_works(kind):
+    logits, prices = torch.randn(4, 3), torch.randn(3)
+    advice = r"Independent\(OneHotCategorical\(logits=logits\), 0\)"
+    with pytest.raises(TypeError, match=advice):
+        kind()(lambda x: prices[x], D.Categorical(logits=logits))
+    q = D.Independent(D.OneHotCategorical(logits=logits), 0)
+    assert e.check_bias(p.stirred(kind(), "classes"), lambda x: (x @ prices).sin(), q).passed

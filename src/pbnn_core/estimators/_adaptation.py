@@ -1,32 +1,29 @@
 """Online adaptation. It is in float64 and has no absolute constant, so any scale of f will do."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from pbnn_core import _checks
-from pbnn_core.estimators._base import Call, Estimator
+from pbnn_core.estimators._base import Draws, Estimator
 
 
-def next_moments(moments: Tensor, values: Sequence[Tensor], decay: float) -> Tensor:
+def next_moments(moments: Tensor, values: list[Tensor], decay: float) -> Tensor:
     """Exponential moving averages from 0. Entry 0 is that of 1, which corrects the others' bias."""
     return moments.lerp(torch.stack([moments.new_ones(()), *values]).to(moments), 1 - decay)
 
 
-def moving_means(draws: Call) -> Tensor:
-    """The corrected averages, as they were before these draws; 0 at the first call."""
-    moments = draws.state["moments"]
+def moving_means(moments: Tensor) -> Tensor:
+    """The corrected averages; 0 before the first call."""
     return moments[1:] * reciprocal(moments[0])
 
 
-def relative_weights(draws: Call) -> Tensor:
+def relative_weights(draws: Draws) -> Tensor:
     """How much each element's variance counts: the squared weights, with a sum of 1."""
     squares = draws.weights.double().square()
     return squares / squares.sum()
 
 
-def weighted_mean(draws: Call, values: Tensor) -> Tensor:
+def weighted_mean(draws: Draws, values: Tensor) -> Tensor:
     """Of ``[..., *batch]``, in float64."""
     weights = relative_weights(draws).flatten()
     return (values.double().reshape(-1, len(weights)) @ weights).mean()
@@ -37,10 +34,7 @@ def reciprocal(scale: Tensor) -> Tensor:
 
 
 class LearnedControlVariate(Estimator):
-    """An estimator with a vector ``theta`` that Adam moves to lower its variance.
-
-    It is a buffer, so the user's optimiser and loss never touch it.
-    """
+    """Adam moves its ``theta`` to lower the variance. As a buffer, it escapes the user's loss."""
 
     theta: Tensor
     adam: Tensor
@@ -54,10 +48,7 @@ class LearnedControlVariate(Estimator):
         self.register_buffer("steps", self.theta.new_zeros(()))
         self.register_buffer("moments", self.theta.new_zeros(1 + moments))
 
-    def _theta(self, draws: Call) -> Tensor:
-        return draws.state["theta"].to(draws.x.dtype, copy=True).requires_grad_(draws.adapt)
-
-    def _adapt(self, draws: Call, theta: Tensor, G: Tensor, tracked: Sequence[Tensor]) -> None:
+    def _adapt(self, draws: Draws, theta: Tensor, G: Tensor, tracked: list[Tensor]) -> None:
         """One Adam step on the mean square of the estimate ``G``, whose mean ``theta`` cannot
         change, and one step of the moving averages of ``tracked``, each ``[..., *batch]``."""
         cotangent = G.detach() * draws.q.broadcast(relative_weights(draws).to(G.dtype))

@@ -2,19 +2,17 @@
 
 import contextlib
 from collections.abc import Callable
-from contextvars import ContextVar
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
+from torch.distributions import Distribution
 
 from pbnn_core import _checks, _random
-from pbnn_core.estimators._families import Binary, Family, family
+from pbnn_core.estimators._discrete import Discrete, Function, as_discrete
 
-Function = Callable[[Tensor], Tensor]
-#: The estimator whose ``f`` is running and will be differentiated twice, if there is one.
-differentiated_twice: ContextVar[str] = ContextVar("differentiated_twice", default="")
+SHAPE_ADVICE = "; sum over the variables, and keep the sample and batch dimensions"
 
 
 class Draws:
@@ -35,8 +33,7 @@ class Draws:
 
     #: The samples, ``[K, *batch, d]``.
     x: Tensor
-    #: ``f`` at each of them, ``[K, *batch]``. Like ``gradients``, it is set to 0 where
-    #: ``weights`` is.
+    #: ``f`` at each of them, ``[K, *batch]``. Like ``gradients``, it is 0 where ``weights`` is.
     values: Tensor
     #: The gradient of ``f`` at each, ``[K, *batch, d]``, if the estimator ``needs_gradient``.
     gradients: Tensor
@@ -47,36 +44,30 @@ class Draws:
     state: dict[str, Tensor]
     #: Whether to learn from these samples. True in ``train()`` mode, on the first ``backward``.
     adapt: bool
+    distribution: Distribution
+    generator: Generator | None
+    returned: Tensor  # the values before any is set to 0
+    saved: Any  # whatever an estimator works out in forward, and needs in backward
 
-    def __init__(self, q: Family, x: Tensor, state: dict[str, Tensor], adapt: bool) -> None:
-        self._q, self.x, self.state, self.adapt = q, x, state, adapt
+    def __init__(self, q: Discrete, x: Tensor, state: dict[str, Tensor], adapt: bool) -> None:
+        self.q, self.x, self.state, self.adapt = q, x, state, adapt
 
     @property
     def mean(self) -> Tensor:
         """The probabilities, ``[*batch, d]``."""
-        return self._q.mean
+        return self.q.mean
 
     @cached_property
     def score(self) -> Tensor:
         """The gradient of each sample's log-probability in the logits, ``x - mean``."""
-        return self.x - self._q.mean
+        return self.x - self.q.mean
 
     def reinforce(self, signal: Tensor) -> Tensor:
         """The mean over samples of ``signal``, ``[K, *batch]``, times the score."""
-        return (self._q.broadcast(signal / len(signal)) * self.score).sum(0)
-
-
-class Call(Draws):
-    """The draws, and what only the package's own estimators see of a call."""
-
-    q: Family
-    distribution: torch.distributions.Distribution
-    generator: torch.Generator | None
-    #: Whatever the estimator works out in ``forward`` and needs in ``backward``.
-    saved: Any
+        return (self.q.broadcast(signal / len(signal)) * self.score).sum(0)
 
     def rloo(self, values: Tensor) -> Tensor:
-        """:eq:`rloo` for a function with these values, ``[K, *batch]``."""
+        """The operation R of :eq:`rloo`, on any ``values``, ``[K, *batch]``."""
         return self.reinforce(values - others_mean(values))
 
 
@@ -120,9 +111,9 @@ class Estimator(nn.Module):
     def forward(
         self,
         f: Function,
-        distribution: torch.distributions.Distribution,
+        distribution: Distribution,
         *,
-        generator: torch.Generator | None = None,
+        generator: Generator | None = None,
         draws: Tensor | None = None,
     ) -> Tensor:
         """An estimate of the expectation of ``f``, ``[*batch]``, to call ``backward`` through.
@@ -142,30 +133,9 @@ class Estimator(nn.Module):
             generator: The source of the noise, on the logits' device.
             draws: Samples to use in place of fresh ones.
         """
-        q = family(distribution, type(self).__name__)
-        f = q.on_flattened(f)
-        if self._bernoulli_only and not isinstance(q, Binary):
-            raise TypeError(
-                f"{type(self).__name__} is for Bernoulli variables only; for classes, use RLOO, "
-                "DoubleCV or RODEO"
-            )
-        if draws is None:
-            x = self._draw(q, generator)
-        else:
-            x = checked_samples("draws", draws, q, self.samples)
-        differentiate = differentiates(self, q.attached)
-        call = Call(q, x, self._snapshot(q), self.training and differentiate)
-        call.q, call.distribution, call.generator = q, distribution, generator
-        inputs = self._inputs(call).to(q.attached.dtype)
-        if not differentiate:
-            return evaluate(f, inputs, q.batch_shape).mean(0)
-        self._prepare(call, f)
-        inputs, zero = CustomGradient.apply(q.attached, inputs, self, call)
-        values = evaluate(f, inputs, q.batch_shape, self if self.needs_gradient else None)
-        call.values = values.detach().to(x.dtype, copy=True)
-        return values.mean(0) + zero
+        return self._estimate(f, distribution, generator, draws)
 
-    def gradient(self, draws: Call) -> Tensor:
+    def gradient(self, draws: Draws) -> Tensor:
         """The estimate of the gradient in the logits, shaped like them. Runs in ``backward``."""
         raise NotImplementedError(f"{type(self).__name__} must define gradient(self, draws)")
 
@@ -176,10 +146,54 @@ class Estimator(nn.Module):
             buffer = self.get_buffer(name)
             buffer.copy_(torch.where(finite, value.detach(), buffer))
 
-    def _snapshot(self, q: Family) -> dict[str, Tensor]:
-        if any(buffer.device != q.logits.device for buffer in self.buffers()):
-            self.to(q.logits.device)
-        return {name: buffer.clone() for name, buffer in self.named_buffers()}
+    def _estimate(
+        self, f: Function, distribution: Distribution, generator: Generator | None, x: Tensor | None
+    ) -> Tensor:
+        name = type(self).__name__
+        q = as_discrete(distribution, name)
+        if self._bernoulli_only and q.one_hot:
+            raise TypeError(f"{name} is for Bernoulli variables only; use RLOO, DoubleCV or RODEO")
+        f = q.on_flattened(f)
+        x = self._draw(q, generator) if x is None else q.checked("draws", x, self.samples)
+        draws = Draws(q, x, self._snapshot(x.device), self.training)
+        draws.distribution, draws.generator = distribution, generator
+        x = self._inputs(draws).to(q.attached.dtype)
+        if not (torch.is_grad_enabled() and q.attached.requires_grad):
+            return evaluate(f, x, q.batch_shape).mean(0)
+        self._prepare(draws, f)
+        x, zero = self._attach(draws, x)
+        values = evaluate(f, x if self.needs_gradient else x.detach(), q.batch_shape, self)
+        draws.returned = values.detach().to(q.logits.dtype, copy=True)
+        return values.mean(0) + zero
+
+    def _attach(self, draws: Draws, x: Tensor) -> tuple[Tensor, Tensor]:
+        rule = partial(self._backward, draws)
+        return CustomGradient.apply(draws.q.attached, x, draws.q.batch_shape, rule, self)
+
+    def _backward(self, draws: Draws, weights: Tensor, grad_x: Tensor) -> Tensor:
+        draws.weights = weights.to(draws.returned.dtype)
+        w, unused = draws.q.broadcast(draws.weights), weights == 0  # in padding, f may be NaN
+        draws.values, unused = draws.returned.masked_fill(unused, 0), draws.q.broadcast(unused)
+        if self.needs_gradient:
+            draws.gradients = (grad_x / (w / self.samples)).masked_fill_(unused, 0)
+        G, draws.adapt = self.gradient(draws), False
+        _checks.returned(f"{type(self).__name__}.gradient", G, draws.q.logits.shape)
+        return (G * w).masked_fill_(unused, 0)
+
+    def _draw(self, q: Discrete, generator: Generator | None) -> Tensor:
+        return q.outcome(q.uniform(self.samples, generator))
+
+    def _inputs(self, draws: Draws) -> Tensor:
+        return draws.x
+
+    def _prepare(self, draws: Draws, f: Function) -> None:
+        """Whatever needs the caller's functions, whose variables may change before ``backward``."""
+
+    def _snapshot(self, device: torch.device) -> dict[str, Tensor]:
+        state = dict(self.named_buffers())
+        if any(buffer.device != device for buffer in state.values()):
+            self.to(device)
+        return {name: buffer.to(device, copy=True) for name, buffer in state.items()}
 
     def _apply(self, fn: Function, recurse: bool = True) -> "Estimator":
         """Casting the model that holds an estimator must not round its float64 state."""
@@ -191,34 +205,51 @@ class Estimator(nn.Module):
 
         return super()._apply(moved, recurse)
 
-    def _draw(self, q: Family, generator: torch.Generator | None) -> Tensor:
-        return q.sample(self.samples, generator)
 
-    def _inputs(self, draws: Call) -> Tensor:
-        return draws.x
+class CustomGradient(torch.autograd.Function):
+    """Gives a copy of ``x`` for ``f``, and a zero to add to the result. So ``rule`` receives the
+    caller's weights and the gradient of ``f`` together, from the pass that ``f`` needs anyway."""
 
-    def _prepare(self, draws: Call, f: Function) -> None:
-        """Whatever needs the caller's functions, whose variables may change before ``backward``."""
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, x: Tensor, shape: Any, rule: Callable, by: Any) -> Any:
+        ctx.rule, ctx.name = rule, type(by).__name__
+        ctx.set_materialize_grads(False)
+        return x.clone(), logits.new_zeros(shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad_x: Tensor | None, weights: Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise ValueError(
+                f"{ctx.name} cannot be called inside RELAX, nor with create_graph=True: it gives "
+                "first derivatives only. Put RELAX innermost, or RLOO, DoubleCV or RODEO outside"
+            )
+        if weights is None:
+            raise RuntimeError("the loss uses the samples, but not the estimator's result")
+        return ctx.rule(weights, grad_x), None, None, None, None
 
 
-def differentiates(estimator: nn.Module, attached: Tensor) -> bool:
-    """Whether this tensor will want the estimator's gradient. Raises if it would want two."""
-    wanted = torch.is_grad_enabled() and attached.requires_grad
-    if wanted and (outer := differentiated_twice.get()):
+def evaluate(f: Function, x: Tensor, batch: torch.Size, by: Estimator | None = None) -> Tensor:
+    """``f(x)``, checked. For an estimator ``by``, any gradient that ``x`` awaits must reach it."""
+    name, source = f"f, at samples {tuple(x.shape)},", x.grad_fn
+    values = _checks.returned(name, f(x), (len(x), *batch), SHAPE_ADVICE)
+    if by is not None and source is not None and not _depends_on(values, source):
         raise ValueError(
-            f"{type(estimator).__name__} cannot be called inside {outer}, which needs second "
-            f"derivatives of f; put {outer} innermost, or use RLOO, DoubleCV or RODEO outside"
+            f"{type(by).__name__} needs the gradient of f in x, and f has none; write f in "
+            "differentiable torch operations on real x, or use RLOO, which needs values only"
         )
-    return wanted
+    return values if values.is_floating_point() else values.to(x.dtype)
 
 
-def refuse_second_derivatives(name: str) -> None:
-    """To be called in a ``backward``."""
-    if torch.is_grad_enabled():
-        raise RuntimeError(f"{name} gives first derivatives only; drop create_graph=True")
+def _depends_on(output: Tensor, source: torch.autograd.graph.Node) -> bool:
+    waiting, seen = [output.grad_fn], set()
+    while waiting and source not in seen:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return source in seen
 
 
-def drawing_from(generator: torch.Generator | None) -> contextlib.AbstractContextManager[None]:
+def drawing_from(generator: Generator | None) -> contextlib.AbstractContextManager[None]:
     """For torch's distributions, which take no generator. It waits for the device."""
     if generator is None:
         return contextlib.nullcontext()
@@ -226,88 +257,11 @@ def drawing_from(generator: torch.Generator | None) -> contextlib.AbstractContex
     return _random.seeded(int(seed), generator.device)
 
 
-def check_sample_shape(name: str, x: Tensor, count: int | None, shape: tuple[int, ...]) -> None:
-    if not isinstance(x, Tensor) or x.shape[1:] != shape or count not in (None, *x.shape[:1]):
-        got = tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__
-        wanted = ", ".join(map(str, [count or "K", *shape]))
-        raise ValueError(f"{name} must be a tensor of shape ({wanted}), got {got}")
-
-
-def checked_samples(name: str, x: Tensor, q: Family, count: int | None = None) -> Tensor:
-    check_sample_shape(name, x, count, (*q.batch_shape, *q.event_shape))
-    x = q.flattened(x.detach().to(q.logits))
-    if not x.is_meta and not torch.equal(x, q.encode(x > 0 if q.event == (-1,) else x.argmax(-1))):
-        raise ValueError(f"{name} must hold only zeros and ones, and be one-hot for classes")
-    return x
-
-
-def evaluate(
-    f: Function, x: Tensor, batch_shape: torch.Size, differentiated_by: Estimator | None = None
-) -> Tensor:
-    name, shape, source = f"f, at samples {tuple(x.shape)},", (len(x), *batch_shape), x.grad_fn
-    advice = "; sum over the variables, and keep the sample and batch dimensions"
-    values = _checks.returned(name, f(x), shape, advice)
-    if differentiated_by is not None and source is not None:
-        _check_gradient(differentiated_by, values, source)
-    return values if values.is_floating_point() else values.to(x.dtype)
-
-
-def _check_gradient(estimator: Estimator, output: Tensor, source: Any) -> None:
-    """Raise unless autograd leads from ``output`` to the node ``source``. It computes nothing."""
-    waiting, seen = [output.grad_fn], set()
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            if node is source:
-                return
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    raise ValueError(
-        f"{type(estimator).__name__} needs the gradient of f in x, and f has none; write f in "
-        "differentiable torch operations on real x, or use RLOO, which needs values only"
-    )
+def support_of(distribution: Distribution) -> Any:
+    with contextlib.suppress(AttributeError, NotImplementedError):  # it need not declare one
+        return distribution.support
 
 
 def others_mean(values: Tensor) -> Tensor:
     """For each sample, the mean over the others."""
-    if len(values) == 2:
-        return values.flip(0)
-    return (values.sum(0) - values) / (len(values) - 1)
-
-
-class CustomGradient(torch.autograd.Function):
-    """Gives the samples, and a zero that is added to the result. Its ``backward`` thus receives
-    the gradient of ``f`` and the caller's weights together, from the pass that ``f`` needs anyway.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, x: Tensor, estimator: Estimator, draws: Call
-    ) -> tuple[Tensor, Tensor]:
-        ctx.estimator, ctx.draws = estimator, draws
-        ctx.set_materialize_grads(False)
-        x = x.clone()  # f may write to it
-        if not estimator.needs_gradient:
-            ctx.mark_non_differentiable(x)
-        return x, logits.new_zeros(draws.q.batch_shape)
-
-    @staticmethod
-    def backward(ctx: Any, grad_x: Tensor, weights: Tensor | None) -> Any:
-        estimator, draws = ctx.estimator, ctx.draws
-        refuse_second_derivatives(type(estimator).__name__)
-        if weights is None:
-            raise RuntimeError("the loss uses the samples, but not the estimator's result")
-        q, values = draws.q, draws.values
-        draws.weights = weights.to(values.dtype)
-        unused = weights == 0  # padding, say, where f may be NaN
-        draws.values = values.masked_fill(unused, 0)
-        try:
-            if estimator.needs_gradient:
-                grad_values = q.broadcast(draws.weights / estimator.samples)
-                draws.gradients = (grad_x / grad_values).masked_fill_(q.broadcast(unused), 0)
-            gradient = estimator.gradient(draws)
-        finally:
-            draws.values, draws.adapt = values, False
-        _checks.returned(f"{type(estimator).__name__}.gradient", gradient, q.logits.shape)
-        gradient = gradient * q.broadcast(draws.weights)
-        return gradient.masked_fill_(q.broadcast(unused), 0), None, None, None
+    return values.flip(0) if len(values) == 2 else (values.sum(0) - values) / (len(values) - 1)

@@ -1,15 +1,20 @@
 """Gradients through a sequence of discrete choices."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from pbnn_core import _checks
-from pbnn_core.estimators._base import differentiates, others_mean, refuse_second_derivatives
-from pbnn_core.estimators._families import Family
-from pbnn_core.estimators._process import Policy, Process, Step
-from pbnn_core.estimators._side_paths import SidePaths, neighbour_gradient
+from pbnn_core.estimators._base import CustomGradient, others_mean
+from pbnn_core.estimators._discrete import Discrete, logits_of, unwrapped
+from pbnn_core.estimators._side_paths import SidePaths
+
+Policy = Callable[[Tensor, int], Distribution]
+Step = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
 
 
 class Chain(nn.Module):
@@ -79,42 +84,44 @@ class Chain(nn.Module):
             length: The number of steps; ``t`` is an int, from 0.
             generator: The source of the choices' noise, on the logits' device.
         """
-        process, length = Process(policy, step), _checks.count("length", length)
+        process, length = _Process(policy, step), _checks.count("length", length)
         if not isinstance(start, Tensor) or not start.ndim or not start.shape[:-1].numel():
             got = tuple(start.shape) if isinstance(start, Tensor) else type(start).__name__
             raise ValueError(
                 f"start must be a tensor [*batch, s] whose batch is not empty, got {got}; join "
                 "the parts of a state along its last axis"
             )
-        state = start.expand(self.samples, *start.shape).clone()
-        sides = SidePaths(process, state, length) if self.method == "coupled" else None
-        choices: dict[int, tuple[Family, Tensor]] = {}  # those whose logits want a gradient
-        costs = []
+        state, costs = start.expand(self.samples, *start.shape).clone(), []
+        sides = SidePaths(process.policy, process.step, state, length)
+        choices: dict[int, tuple[Discrete, Tensor]] = {}  # those whose logits want a gradient
         for t in range(length):
             q = process.policy(state, t)
             u = q.uniform(1, generator)[0]
             x = q.outcome(u)
             following, cost = process.step(state, q, x, t)
-            if differentiates(self, q.attached):
+            if torch.is_grad_enabled() and q.attached.requires_grad:
                 choices[t] = q, x
-            if sides and choices:
-                if t in choices:
-                    sides.branch(q, x)
-                sides.advance(t, q, u, state, following, cost)
+            if choices and self.method == "coupled":
+                sides.advance(t, state, q, u, x, following, cost)
             state = following
             costs.append(cost)
         paid = torch.stack(costs, 1)  # [K, length, *batch]
         total = paid.sum(1).mean(0)
         if not choices:
             return total
-        if sides:
-            pairs = zip(choices.values(), sides.differences(), strict=True)
-            gradients = [neighbour_gradient(q, x, difference) for (q, x), difference in pairs]
+        if self.method == "coupled":
+            gradients = sides.gradients(choices.values())
         else:
             signals = self._signals(paid.detach())
             gradients = [q.broadcast(signals[:, t]) * (x - q.mean) for t, (q, x) in choices.items()]
-        logits = [q.attached for q, _ in choices.values()]
-        return total + _GivenGradients.apply(total.detach(), gradients, *logits)
+        logits = torch.cat([q.attached.flatten(start.ndim) for q, _ in choices.values()], -1)
+        G = torch.cat([G_t.flatten(start.ndim) for G_t in gradients], -1)
+
+        def weighted(weights: Tensor, _: None) -> Tensor:  # without a weight, a cost may be NaN
+            return (G * weights[..., None] / len(G)).masked_fill_(weights[..., None] == 0, 0)
+
+        _, zero = CustomGradient.apply(logits, total.detach(), total.shape, weighted, self)
+        return total + zero.to(total.dtype)
 
     def _signals(self, costs: Tensor) -> Tensor:
         """What multiplies the score of each choice; like ``costs``, ``[K, length, *batch]``."""
@@ -125,21 +132,61 @@ class Chain(nn.Module):
         return excess.flip(1).cumsum(1).flip(1)
 
 
-class _GivenGradients(torch.autograd.Function):
-    """A zero shaped like ``total``, whose gradient in each step's logits is given for each path."""
+class _Process:
+    """The caller's two functions, on states ``[paths, *batch, s]``, behind checks."""
 
-    @staticmethod
-    def forward(ctx: Any, total: Tensor, gradients: list[Tensor], *logits: Tensor) -> Tensor:
-        ctx.save_for_backward(*gradients)
-        return torch.zeros_like(total)
+    def __init__(self, policy: Policy, step: Step) -> None:
+        self._functions: dict[str, Callable] = {"policy": policy, "step": step}
+        self._has_paths: dict[tuple[bool, int], bool] = {}  # by the kind and rank of the logits
+        for name, function in self._functions.items():
+            if not callable(function):
+                raise TypeError(f"{name} must be a function, got {type(function).__name__}")
 
-    @staticmethod
-    def backward(ctx: Any, weights: Tensor) -> Any:
-        refuse_second_derivatives("Chain")
+    def policy(self, state: Tensor, t: int) -> Discrete:
+        """The distribution of the choice, with the batch shape ``[paths, *batch]``."""
+        distribution = self._call("policy", t, state)
+        logits, one_hot = logits_of(distribution, f"at step {t}, Chain")
+        base, lead = unwrapped(distribution), state.shape[:-1]
+        if not one_hot and "probs" in vars(base):  # a side path must not take a barred value
+            logits = logits.masked_fill(base.probs == 0, -math.inf)
+            logits = logits.masked_fill(base.probs == 1, math.inf)
+        # Logits [2, 3] may or may not hold 2 paths. We see once if one more path changes them.
+        key, has_paths = (one_hot, logits.ndim), logits.ndim > len(lead) + one_hot
+        if not has_paths and key not in self._has_paths:
+            with torch.no_grad():
+                more = self._call("policy", t, torch.cat([state, state[:1]]))
+            self._has_paths[key] = logits_of(more, "Chain")[0].shape != logits.shape
+        has_paths = has_paths or self._has_paths[key]
+        is_one_variable = logits.shape[:-1] in ([lead] if has_paths else [lead[1:], ()])
+        event_dims = 2 if one_hot and not is_one_variable else 1
+        if base is not distribution:
+            event_dims = len(distribution.event_shape)
+        given = logits.shape[: max(logits.ndim - event_dims, 0)]
+        fits = all(a in (1, b) for a, b in zip(given[::-1], lead[::-1], strict=False))
+        if not (fits and logits.ndim and logits.numel()) or (has_paths and len(given) != len(lead)):
+            wanted = ", ".join([*map(str, lead), "[d,] classes" if one_hot else "d"])
+            raise ValueError(
+                f"at step {t}, policy must give logits of shape ({wanted}) for a state of shape "
+                f"{tuple(state.shape)}, got {tuple(logits.shape)}; one bit is d = 1"
+            )
+        return Discrete(logits.expand(lead + logits.shape[len(given) :]), one_hot, event_dims)
 
-        def weighted(gradient: Tensor) -> Tensor:
-            w = weights.reshape((*weights.shape, *[1] * (gradient.ndim - 1 - weights.ndim)))
-            # Without a weight a cost may be NaN, as in padding.
-            return (gradient * w / len(gradient)).masked_fill_(w == 0, 0)
+    def step(self, state: Tensor, q: Discrete, x: Tensor, t: int) -> tuple[Tensor, Tensor]:
+        """The next state and the cost. ``q`` tells how the caller lays out a choice."""
+        x = q.unflattened(x).to(q.attached.dtype, copy=True)  # copies, as step may write to them
+        name, result = f"at step {t}, step", self._call("step", t, state.clone(), x)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise ValueError(
+                f"{name} must return a pair (state, cost), got {type(result).__name__}"
+            )
+        following = _checks.returned(name, result[0], state.shape, " for the next state")
+        cost = _checks.returned(name, result[1], state.shape[:-1], " for the cost of each path")
+        return following, cost if cost.is_floating_point() else cost.to(x.dtype)
 
-        return None, None, *map(weighted, ctx.saved_tensors)
+    def _call(self, name: str, t: int, *tensors: Tensor) -> Any:
+        try:
+            return self._functions[name](*tensors, t)
+        except Exception as error:
+            shapes = " and ".join(str(tuple(tensor.shape)) for tensor in tensors)
+            error.add_note(f"At step {t}, Chain called {name} on {shapes}; axis 0 holds the paths.")
+            raise

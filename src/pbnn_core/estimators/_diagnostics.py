@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, distributions
 
 from pbnn_core import _checks, _random
-from pbnn_core.estimators._base import Estimator, Function
-from pbnn_core.estimators._direct import Exact
-from pbnn_core.estimators._families import Binary, Family, all_states, family, possible_or_mode
+from pbnn_core.estimators._base import Estimator
+from pbnn_core.estimators._direct import Exact, all_states
+from pbnn_core.estimators._discrete import Discrete, Function, as_discrete
 
 _CHUNK = 2**18  # numbers in the samples of one call
 
@@ -61,9 +61,8 @@ def check_bias(
         >>> check_bias(RLOO(), f, coins).passed, check_bias(StraightThrough(), f, coins).passed
         (True, False)
     """
-    q = family(distribution, "check_bias")
-    f = q.on_flattened(f)
-    exact = _gradients(Exact(), f, q, 1)[0].double()
+    q = as_discrete(distribution, "check_bias")
+    exact = _gradients(Exact(), f, q, 1)[0]
     if repeats is not None:
         mean, variance = _moments(estimator, f, q, repeats, seed)
         error, size = (variance / repeats).sqrt(), (variance + mean.square()).sqrt()
@@ -74,7 +73,7 @@ def check_bias(
         tuples = all_states(q, estimator.samples, 2**20, "use fewer variables, or pass repeats=")
         mean, size, error = (torch.zeros_like(exact) for _ in range(3))
         for x in tuples.split(max(1, _CHUNK // tuples[:, 0].numel()), 1):
-            terms = _gradients(estimator, f, q, x.shape[1], draws=possible_or_mode(q, x)).double()
+            terms = _gradients(estimator, f, q, x.shape[1], draws=q.possible_or_mode(x))
             terms = terms * q.broadcast(q.log_prob(x, q.logits).sum(0).exp())
             mean, size = mean + terms.sum(0), size + terms.abs().sum(0)
     rounding = 100 * torch.finfo(q.logits.dtype).eps * size.max()
@@ -103,19 +102,19 @@ def gradient_variance(
         >>> bool((plain > 30 * rloo).all())
         True
     """
-    q = family(distribution, "gradient_variance")
-    return q.unflattened(_moments(estimator, q.on_flattened(f), q, repeats, seed)[1].to(q.logits))
+    q = as_discrete(distribution, "gradient_variance")
+    return q.unflattened(_moments(estimator, f, q, repeats, seed)[1].to(q.logits))
 
 
 def _moments(
-    estimator: Estimator, f: Function, q: Family, repeats: int, seed: int | None
+    estimator: Estimator, f: Function, q: Discrete, repeats: int, seed: int | None
 ) -> tuple[Tensor, Tensor]:
     repeats = _checks.count("repeats", repeats, minimum=2)
     chunk = max(1, _CHUNK // (estimator.samples * q.logits.numel()))
     mean = squares = torch.zeros_like(q.logits, dtype=torch.float64)
     with _random.seeded(_random.derive(_random.resolve(seed), "repeats"), q.logits.device):
         for done in range(0, repeats, chunk):
-            new = _gradients(estimator, f, q, min(chunk, repeats - done)).double()
+            new = _gradients(estimator, f, q, min(chunk, repeats - done))
             previous, mean = mean, mean + (new - mean).sum(0) / (done + len(new))
             squares = squares + ((new - previous) * (new - mean)).sum(0)
     return mean, squares / (repeats - 1)
@@ -123,13 +122,14 @@ def _moments(
 
 @torch.enable_grad()
 def _gradients(
-    estimator: Estimator, f: Function, q: Family, count: int, draws: Tensor | None = None
+    estimator: Estimator, f: Function, q: Discrete, count: int, draws: Tensor | None = None
 ) -> Tensor:
     logits = q.attached.detach().expand(count, *q.logits.shape).clone().requires_grad_()
-    kind = distributions.Bernoulli if isinstance(q, Binary) else distributions.OneHotCategorical
+    kind = distributions.OneHotCategorical if q.one_hot else distributions.Bernoulli
     was_training = estimator.training
     try:
-        value = estimator.eval()(f, kind(logits=logits, validate_args=False), draws=draws)
-        return torch.autograd.grad(value.sum(), logits)[0]
+        repeated = kind(logits=logits, validate_args=False)
+        value = estimator.eval()(q.on_flattened(f), repeated, draws=draws)
+        return torch.autograd.grad(value.sum(), logits)[0].double()
     finally:
         estimator.train(was_training)

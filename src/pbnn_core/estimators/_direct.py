@@ -1,11 +1,14 @@
 """The two estimators that are plain autograd: summing everything, and reparameterising."""
 
+import math
+
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
+from torch.distributions import Distribution, Independent
 
 from pbnn_core import _checks
-from pbnn_core.estimators._base import Estimator, Function, drawing_from, evaluate
-from pbnn_core.estimators._families import all_states, family, possible_or_mode
+from pbnn_core.estimators._base import Estimator, drawing_from, evaluate, support_of
+from pbnn_core.estimators._discrete import Discrete, Function, as_discrete
 
 
 class Exact(Estimator):
@@ -27,21 +30,27 @@ class Exact(Estimator):
         super().__init__()
         self.limit = _checks.count("limit", limit)
 
-    def forward(
-        self,
-        f: Function,
-        distribution: torch.distributions.Distribution,
-        *,
-        generator: torch.Generator | None = None,
-        draws: Tensor | None = None,
+    def _estimate(
+        self, f: Function, distribution: Distribution, generator: Generator | None, x: Tensor | None
     ) -> Tensor:
-        if draws is not None:
+        if x is not None:
             raise ValueError("Exact takes no draws: it visits every state")
-        q = family(distribution, "Exact")
-        f = q.on_flattened(f)
+        q = as_discrete(distribution, "Exact")
         x = all_states(q, 1, self.limit, "use an estimator that samples, or raise limit=")[0]
-        values = evaluate(f, possible_or_mode(q, x).to(q.attached.dtype), q.batch_shape)
-        return (q.log_prob(x, q.attached).exp() * values).sum(0)
+        inputs = q.unflattened(q.possible_or_mode(x)).to(q.attached.dtype)
+        return (q.log_prob(x, q.attached).exp() * evaluate(f, inputs, q.batch_shape)).sum(0)
+
+
+def all_states(q: Discrete, copies: int, limit: int, remedy: str) -> Tensor:
+    """Every tuple of ``copies`` samples, as ``[copies, tuples, *batch, d]`` (and classes)."""
+    n, device = q.size * copies, q.logits.device
+    if q.classes**n > limit:
+        terms = f"{q.classes}^{n} (about 10^{n * math.log10(q.classes):.1f})"
+        raise ValueError(f"there are {terms} terms to sum, and the limit is {limit:,}; {remedy}")
+    powers = q.classes ** torch.arange(n, device=device)
+    digits = torch.arange(q.classes**n, device=device)[:, None] // powers % q.classes
+    digits = digits.view(-1, copies, *[1] * len(q.batch_shape), q.size).transpose(0, 1)
+    return q.encode(digits).expand(copies, -1, *q.logits.shape)
 
 
 class Pathwise(Estimator):
@@ -62,34 +71,21 @@ class Pathwise(Estimator):
     needs_gradient = True
     enumerable = False
 
-    def forward(
-        self,
-        f: Function,
-        distribution: torch.distributions.Distribution,
-        *,
-        generator: torch.Generator | None = None,
-        draws: Tensor | None = None,
+    def _estimate(
+        self, f: Function, distribution: Distribution, generator: Generator | None, x: Tensor | None
     ) -> Tensor:
-        if not getattr(distribution, "has_rsample", False) or _is_discrete(distribution):
+        is_discrete = getattr(support_of(distribution), "is_discrete", False)
+        if is_discrete or not getattr(distribution, "has_rsample", False):
             raise TypeError(
                 "Pathwise needs a continuous distribution with rsample, got "
                 f"{type(distribution).__name__}; use RLOO, which takes any"
             )
-        if draws is not None:
+        if x is not None:
             raise ValueError("Pathwise takes no draws: it differentiates the act of sampling")
         with drawing_from(generator):
             x = distribution.rsample((self.samples,))
-        if isinstance(distribution, torch.distributions.Independent):
-            return evaluate(f, x, distribution.batch_shape, differentiated_by=self).mean(0)
+        if isinstance(distribution, Independent):
+            return evaluate(f, x, distribution.batch_shape, self).mean(0)
         if x.ndim < 2:
-            raise ValueError(
-                "the distribution's samples must be [*batch, d]; one variable is d = 1"
-            )
-        return evaluate(f, x, x.shape[1:-1], differentiated_by=self).mean(0)
-
-
-def _is_discrete(distribution: torch.distributions.Distribution) -> bool:
-    try:
-        return distribution.support is not None and distribution.support.is_discrete
-    except NotImplementedError:  # a user's distribution need not declare its support
-        return False
+            raise ValueError("the samples must be [*batch, d]; one variable is d = 1")
+        return evaluate(f, x, x.shape[1:-1], self).mean(0)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pbnn_core import _checks
 from pbnn_core.estimators._adaptation import next_moments, reciprocal, relative_weights
-from pbnn_core.estimators._base import Call, Estimator, Function, evaluate, others_mean
+from pbnn_core.estimators._base import Draws, Estimator, Function, evaluate, others_mean
 
 
 class DoubleCV(Estimator):
@@ -63,26 +63,25 @@ class DoubleCV(Estimator):
         normaliser, covariance, variance = moments
         return -normaliser * covariance * reciprocal(variance)
 
-    def _prepare(self, draws: Call, f: Function) -> None:
+    def _prepare(self, draws: Draws, f: Function) -> None:
         if self.slope == "mean-field":
             q = draws.q
             mean = q.mean[None].to(q.attached.dtype).clone().requires_grad_()
             values = evaluate(f, mean.clone(), q.batch_shape, self)  # f may write to its input
             (draws.saved,) = torch.autograd.grad(values.sum(), mean)
 
-    def gradient(self, draws: Call) -> Tensor:
+    def gradient(self, draws: Draws) -> Tensor:
         q = draws.q
         if self.slope == "mean-field":
             slopes = draws.saved.to(draws.x).masked_fill(q.broadcast(draws.weights == 0), 0)
         else:
             slopes = others_mean(draws.gradients)
-        b = q.dot(slopes, draws.score)
-        rloo = draws.rloo(draws.values)
-        control = draws.rloo(b)
-        control.sub_(q.jacobian(slopes.sum(0)), alpha=1 / len(slopes))
+        R_f = draws.rloo(draws.values)
+        D = draws.rloo(q.dot(slopes, draws.score))
+        D.sub_(q.jacobian(slopes.sum(0)), alpha=1 / len(slopes))
         if draws.adapt and self._fixed is None:
-            control64 = control.double()
-            weighted = (control64 * q.broadcast(relative_weights(draws))).flatten()
-            products = [weighted @ rloo.double().flatten(), weighted @ control64.flatten()]
+            D64 = D.double()
+            weighted = (D64 * q.broadcast(relative_weights(draws))).flatten()
+            products = [weighted @ R_f.double().flatten(), weighted @ D64.flatten()]
             self.update(moments=next_moments(self.moments, products, self.decay))
-        return rloo.addcmul_(control, self._alpha(draws.state["moments"]).to(rloo.dtype))
+        return R_f.addcmul_(D, self._alpha(draws.state["moments"]).to(D.dtype))

@@ -1,13 +1,17 @@
-"""Discrete Stein operators: maps of any function to one whose mean is zero."""
+"""Discrete Stein operators: maps of any function to one whose mean is zero.
+
+A *neighbour* of ``x`` has one variable changed. Values at the neighbours are laid out like ``x``.
+"""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
-from pbnn_core.estimators._base import Function, checked_samples, evaluate
-from pbnn_core.estimators._families import Binary, Family, family, possible_or_mode
+from pbnn_core.estimators._base import evaluate
+from pbnn_core.estimators._discrete import Discrete, Function, as_discrete
 
 
 class SteinTerms(NamedTuple):
@@ -38,31 +42,23 @@ class SteinOperator(ABC):
         tensor([ 0.0000,  0.2500,  0.2500, -0.5000])
     """
 
-    def __call__(
-        self, h: Function, distribution: torch.distributions.Distribution, x: Tensor
-    ) -> SteinTerms:
+    def __call__(self, h: Function, distribution: Distribution, x: Tensor) -> SteinTerms:
         """Apply it at the samples ``x``, ``[K, *batch, d]``, calling ``h`` once a neighbour.
 
         ``h``, ``distribution`` and the shapes are as for :meth:`Estimator.forward`.
         """
-        q = family(distribution, type(self).__name__)
-        h, x, values = q.on_flattened(h), checked_samples("x", x, q), []
-        for i in range(q.size):
-            for c in range(1 if isinstance(q, Binary) else q.classes):
-                y = x.clone()
-                variable = y.select(q.event[0], i)
-                variable.copy_(1 - variable if isinstance(q, Binary) else q.encode(x.new_tensor(c)))
-                values.append(evaluate(h, possible_or_mode(q, y), q.batch_shape))
-        here = evaluate(h, x.clone(), q.batch_shape)
-        scalar, vector = self._terms(q, x, here, torch.stack(values, -1).view(x.shape))
-        return SteinTerms(scalar, q.unflattened(vector))
+        q = as_discrete(distribution, type(self).__name__)
+        h, flat, values = q.on_flattened(h), q.checked("x", x), []
+        slots = torch.arange(q.event_shape.numel(), device=flat.device)
+        for slot in slots:
+            marked = (slots == slot).to(flat).view(flat.shape[q.event[0] :])
+            y = flat + _displacement(q, marked, flat)
+            values.append(evaluate(h, q.possible_or_mode(y), q.batch_shape))
+        here = evaluate(h, flat.clone(), q.batch_shape)
+        return self.from_values(here, torch.stack(values, -1).view(x.shape), distribution, x)
 
     def from_values(
-        self,
-        here: Tensor,
-        neighbours: Tensor,
-        distribution: torch.distributions.Distribution,
-        x: Tensor,
+        self, here: Tensor, neighbours: Tensor, distribution: Distribution, x: Tensor
     ) -> SteinTerms:
         """The same, for an ``h`` whose values at all neighbours you can compute at once.
 
@@ -71,8 +67,8 @@ class SteinOperator(ABC):
             neighbours: Shaped like ``x``. Entry ``i`` is ``h`` with bit ``i`` flipped; for classes,
                 entry ``(i, c)`` is ``h`` with variable ``i`` set to class ``c``.
         """
-        q = family(distribution, type(self).__name__)
-        flat = checked_samples("x", x, q)
+        q = as_discrete(distribution, type(self).__name__)
+        flat = q.checked("x", x)
         if here.shape != flat.shape[: q.event[0]] or neighbours.shape != x.shape:
             raise ValueError(
                 f"here and neighbours must have shapes {tuple(flat.shape[: q.event[0]])} and "
@@ -84,21 +80,21 @@ class SteinOperator(ABC):
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
-    def _terms(self, q: Family, x: Tensor, here: Tensor, neighbours: Tensor) -> SteinTerms:
-        rates = self._rates(q, x) / self._divisor(q)
+    def _terms(self, q: Discrete, x: Tensor, here: Tensor, neighbours: Tensor) -> SteinTerms:
+        """:eq:`stein-form` and :eq:`stein-vector`."""
+        r = self._rates(q, x) / self._divisor(q)
         # Differences first: the two sums of the formula are large and nearly equal.
-        scalar = q.dot(rates, neighbours - q.broadcast(here)) + self._row_sum(q, x, rates) * here
-        vector = q.broadcast(scalar) * (x - q.mean) + q.displacement(rates * neighbours, x)
-        return SteinTerms(scalar, vector)
+        Ah = q.dot(r, neighbours - q.broadcast(here)) + self._row_sum(q, x, r) * here
+        return SteinTerms(Ah, q.broadcast(Ah) * (x - q.mean) + _displacement(q, r * neighbours, x))
 
     @abstractmethod
-    def _rates(self, q: Family, x: Tensor) -> Tensor:
+    def _rates(self, q: Discrete, x: Tensor) -> Tensor:
         """The weight of each neighbour, before the divisor."""
 
-    def _divisor(self, q: Family) -> int:
+    def _divisor(self, q: Discrete) -> int:
         return q.size
 
-    def _row_sum(self, q: Family, x: Tensor, rates: Tensor) -> Tensor | float:
+    def _row_sum(self, q: Discrete, x: Tensor, rates: Tensor) -> Tensor | float:
         """The neighbours' weights, less that of ``x``. It is 0 for a Markov chain."""
         return 0.0
 
@@ -112,7 +108,7 @@ class Gibbs(SteinOperator):
         tensor([ 0.5000, -0.5000])
     """
 
-    def _rates(self, q: Family, x: Tensor) -> Tensor:
+    def _rates(self, q: Discrete, x: Tensor) -> Tensor:
         return q.conditional(x)
 
 
@@ -126,10 +122,10 @@ class MPF(SteinOperator):
         tensor([ 1., -1.])
     """
 
-    def _rates(self, q: Family, x: Tensor) -> Tensor:
-        return (q.log_ratio(x) / 2).exp()
+    def _rates(self, q: Discrete, x: Tensor) -> Tensor:
+        return (_log_ratio(q, x) / 2).exp()
 
-    def _divisor(self, q: Family) -> int:
+    def _divisor(self, q: Discrete) -> int:
         return 1
 
 
@@ -143,10 +139,10 @@ class BirthDeath(SteinOperator):
         tensor([ 2., -2.])
     """
 
-    def _rates(self, q: Family, x: Tensor) -> Tensor:
-        log_ratio = q.log_ratio(x)
-        deaths = q.cyclic(x, -1) & (log_ratio > -torch.inf)
-        return torch.where(q.cyclic(x, 1), log_ratio.exp(), 0) + deaths
+    def _rates(self, q: Discrete, x: Tensor) -> Tensor:
+        log_ratio = _log_ratio(q, x)
+        deaths = _cyclic(q, x, -1) & (log_ratio > -torch.inf)
+        return torch.where(_cyclic(q, x, 1), log_ratio.exp(), 0) + deaths
 
 
 class Difference(SteinOperator):
@@ -159,9 +155,27 @@ class Difference(SteinOperator):
         tensor([ 1., -1.])
     """
 
-    def _rates(self, q: Family, x: Tensor) -> Tensor:
-        return (q.cyclic(x, 1) & (q.log_ratio(x) > -torch.inf)).to(x.dtype)
+    def _rates(self, q: Discrete, x: Tensor) -> Tensor:
+        return (_cyclic(q, x, 1) & (_log_ratio(q, x) > -torch.inf)).to(x.dtype)
 
-    def _row_sum(self, q: Family, x: Tensor, rates: Tensor) -> Tensor:
-        leaving = torch.where(q.cyclic(x, -1), q.log_ratio(x).exp(), 0) / q.size
+    def _row_sum(self, q: Discrete, x: Tensor, rates: Tensor) -> Tensor:
+        leaving = torch.where(_cyclic(q, x, -1), _log_ratio(q, x).exp(), 0) / q.size
         return (rates - leaving).sum(q.event)
+
+
+def _displacement(q: Discrete, u: Tensor, x: Tensor) -> Tensor:
+    """The sum of ``u[y] (y - x)`` over the neighbours ``y``."""
+    return u - x * u.sum(-1, keepdim=True) if q.one_hot else u * (1 - 2 * x)
+
+
+def _log_ratio(q: Discrete, x: Tensor) -> Tensor:
+    """``log q(y) - log q(x)`` for each neighbour ``y``; minus infinity at the classes of ``x``."""
+    if not q.one_hot:
+        return (1 - 2 * x) * q.logits
+    own = torch.where(x > 0, q.logits, 0).sum(-1, keepdim=True)
+    return torch.where(x > 0, -torch.inf, q.logits - own)
+
+
+def _cyclic(q: Discrete, x: Tensor, step: int) -> Tensor:
+    """Marks the neighbours that move a variable ``step`` classes on, around a circle."""
+    return x.roll(step, -1) > 0 if q.one_hot else torch.ones_like(x, dtype=torch.bool)

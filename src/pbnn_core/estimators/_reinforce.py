@@ -1,19 +1,66 @@
 """Score-function estimators that need only the values of ``f``."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
+from torch.distributions import Bernoulli, Distribution, Independent, OneHotCategorical
 
 from pbnn_core import _checks
 from pbnn_core.estimators._adaptation import moving_means, next_moments, weighted_mean
-from pbnn_core.estimators._any_distribution import ForAnyDistribution
-from pbnn_core.estimators._base import Call, Estimator, Function
-from pbnn_core.estimators._families import Family
+from pbnn_core.estimators._base import SHAPE_ADVICE, Draws, Estimator, drawing_from, support_of
+from pbnn_core.estimators._discrete import Discrete, Function, checked_shape, unwrapped
 
 
-class Reinforce(ForAnyDistribution):
+class _LogProbDraws(Draws):
+    """The K samples' log-probabilities stand in for logits, so autograd supplies the score."""
+
+    def reinforce(self, signal: Tensor) -> Tensor:
+        return (signal / len(signal)).movedim(0, -1)
+
+
+class _ForAnyDistribution(Estimator):
+    """An estimator whose gradient is ``draws.reinforce`` of a signal, and so needs no logits."""
+
+    def _estimate(
+        self, f: Function, distribution: Distribution, generator: Generator | None, x: Tensor | None
+    ) -> Tensor:
+        base = unwrapped(distribution)
+        name = type(base).__name__
+        if isinstance(base, Bernoulli | OneHotCategorical):
+            return super()._estimate(f, distribution, generator, x)
+        if not (hasattr(base, "sample") and hasattr(base, "log_prob")):
+            raise TypeError(f"distribution must have the methods sample and log_prob; got {name}")
+        if x is None:
+            with drawing_from(generator):
+                x = distribution.sample(torch.Size([self.samples])).detach()
+        else:
+            x = checked_shape("draws", x, self.samples, base.batch_shape + base.event_shape)
+        # Each gets a copy: f may write to it, and a transform that knows the tensor returns its
+        # cached inverse, which has no gradient.
+        log_q, values = distribution.log_prob(x.clone()), f(x.clone())
+        has_variables = log_q.ndim > 1 and not isinstance(distribution, Independent)
+        if has_variables and getattr(values, "shape", None) != log_q.shape:
+            log_q = log_q.sum(-1)
+        _checks.returned(f"f, at {tuple(x.shape)},", values, log_q.shape, SHAPE_ADVICE)
+        values = values if values.is_floating_point() else values.to(log_q.dtype)
+        if not log_q.requires_grad:
+            return values.mean(0)
+        support = support_of(base)
+        ends = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
+        if any(isinstance(end, Tensor) and end.requires_grad for end in ends):
+            message = f"the support of this {name} moves, so the gradient is biased; use Pathwise"
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+        q = Discrete(log_q.movedim(0, -1), one_hot=False, event_dims=1)
+        draws = _LogProbDraws(q, x, self._snapshot(log_q.device), self.training)
+        draws.distribution, draws.returned = distribution, values.detach().to(q.logits, copy=True)
+        self._prepare(draws, f)
+        return values.mean(0) + self._attach(draws, x)[1]
+
+
+class Reinforce(_ForAnyDistribution):
     """The score-function estimator with a baseline, :eq:`reinforce`.
 
     It takes any distribution that :class:`RLOO` does.
@@ -51,28 +98,26 @@ class Reinforce(ForAnyDistribution):
         self.decay = _checks.share("decay", decay, ends=False)
 
     @torch.no_grad()
-    def _prepare(self, draws: Call, f: Function) -> None:
-        if isinstance(self.baseline, str):
-            (baseline,) = moving_means(draws)
-        else:
-            given = self.baseline(draws.distribution) if callable(self.baseline) else self.baseline
-            baseline = given if isinstance(given, Tensor) else draws.q.logits.new_full((), given)
+    def _prepare(self, draws: Draws, f: Function) -> None:
+        q, b = draws.q, self.baseline
+        if isinstance(b, str):
+            (b,) = moving_means(self.moments)
+        b = b(draws.distribution) if callable(b) else b
+        b = b if isinstance(b, Tensor) else q.logits.new_full((), b)
         try:
-            draws.saved = baseline.to(draws.q.logits, copy=True).expand(draws.q.batch_shape)
+            draws.saved = b.to(q.logits, copy=True).expand(q.batch_shape)
         except RuntimeError:
-            raise ValueError(
-                f"baseline must broadcast to the batch shape {tuple(draws.q.batch_shape)}, got "
-                f"{tuple(baseline.shape)}"
-            ) from None
+            shapes = f"{tuple(q.batch_shape)}, got {tuple(b.shape)}"
+            raise ValueError(f"baseline must broadcast to the batch shape {shapes}") from None
 
-    def gradient(self, draws: Call) -> Tensor:
+    def gradient(self, draws: Draws) -> Tensor:
         if draws.adapt and isinstance(self.baseline, str):
             mean = weighted_mean(draws, draws.values)
             self.update(moments=next_moments(self.moments, [mean], self.decay))
         return draws.reinforce(draws.values - draws.saved)
 
 
-class RLOO(ForAnyDistribution):
+class RLOO(_ForAnyDistribution):
     """REINFORCE with the mean of the other samples as each one's baseline, :eq:`rloo`.
 
     Besides bits and one-hot classes it takes any distribution with ``sample`` and ``log_prob``,
@@ -100,7 +145,7 @@ class RLOO(ForAnyDistribution):
     def __init__(self, samples: int = 2) -> None:
         super().__init__(samples)
 
-    def gradient(self, draws: Call) -> Tensor:
+    def gradient(self, draws: Draws) -> Tensor:
         return draws.rloo(draws.values)
 
 
@@ -126,11 +171,11 @@ class DisARM(Estimator):
         if samples % 2:
             raise ValueError(f"the samples of DisARM must be even, got {samples}; ARMS takes any")
 
-    def _draw(self, q: Family, generator: torch.Generator | None) -> Tensor:
+    def _draw(self, q: Discrete, generator: Generator | None) -> Tensor:
         u = q.uniform(self.samples // 2, generator)
-        return torch.cat([u < q.mean, u >= 1 - q.mean]).to(u.dtype)
+        return q.encode(torch.cat([u < q.mean, u >= 1 - q.mean]))
 
-    def gradient(self, draws: Call) -> Tensor:
+    def gradient(self, draws: Draws) -> Tensor:
         (f, f_partner), (x, partner) = draws.values.chunk(2), draws.x.chunk(2)
         pairs = (f - f_partner)[..., None] * (x - partner)
         return pairs.mean(0) / 2 * draws.q.logits.abs().sigmoid()
@@ -153,14 +198,13 @@ class ARMS(Estimator):
     def __init__(self, samples: int = 2) -> None:
         super().__init__(samples)
 
-    def _draw(self, q: Family, generator: torch.Generator | None) -> Tensor:
+    def _draw(self, q: Discrete, generator: Generator | None) -> Tensor:
         e = -(-q.uniform(self.samples, generator)).log1p()
         is_rare = (1 - e / e.sum(0)) ** (self.samples - 1) < (-q.logits.abs()).sigmoid()
-        return (is_rare ^ (q.logits > 0)).to(e.dtype)
+        return q.encode(is_rare ^ (q.logits > 0))
 
-    def gradient(self, draws: Call) -> Tensor:
-        rare, others = (-draws.q.logits.abs()).sigmoid(), self.samples - 1
-        both = (2 * rare ** (1 / others) - 1).clamp_min(0) ** others
+    def gradient(self, draws: Draws) -> Tensor:
+        m, K = (-draws.q.logits.abs()).sigmoid(), self.samples  # the chance of the rarer value
+        P = (2 * m ** (1 / (K - 1)) - 1).clamp_min(0) ** (K - 1)  # that two samples both take it
         # With no epsilon in the divisor, which would shrink the gradient at large logits.
-        factor = (1 - rare) * torch.where(both > 0, rare / (rare - both), 1)
-        return factor * draws.rloo(draws.values)
+        return (1 - m) * torch.where(P > 0, m / (m - P), 1) * draws.rloo(draws.values)

@@ -1,7 +1,6 @@
 """Estimators that differentiate ``f`` as if its input were continuous."""
 
 import math
-import sys
 from typing import Any
 
 import torch
@@ -10,8 +9,22 @@ from torch.nn import functional
 
 from pbnn_core import _checks, _random
 from pbnn_core.estimators._adaptation import LearnedControlVariate, moving_means
-from pbnn_core.estimators._base import Call, Estimator, Function, differentiated_twice, evaluate
-from pbnn_core.estimators._families import MAX_LOGIT, Family
+from pbnn_core.estimators._base import Draws, Estimator, Function, evaluate
+
+_MAX_LOGIT = 1e9  # stands for an infinite logit where 0 * inf would spoil a derivative
+
+
+def noisy_logits(draws: Draws, logits: Tensor) -> Tensor:
+    """The logits plus noise, drawn given that they round to ``x``; differentiable in ``logits``."""
+    x, logits = draws.x, logits.clamp(-_MAX_LOGIT, _MAX_LOGIT)
+    u = draws.q.uniform(len(x), draws.generator).clamp_min_(torch.finfo(x.dtype).tiny)
+    if not draws.q.one_hot:
+        sign = 2 * x - 1
+        return sign * (functional.softplus(sign * logits + u.log()) - (-u).log1p())
+    # The largest of the noisy logits is a Gumbel draw, and the rest are truncated at it.
+    minus_gumbel = u.log_().neg_().log_()
+    first = (minus_gumbel * x).sum(-1, keepdim=True)
+    return -torch.where(x > 0, first, torch.logaddexp(minus_gumbel - logits.log_softmax(-1), first))
 
 
 class StraightThrough(Estimator):
@@ -26,7 +39,7 @@ class StraightThrough(Estimator):
 
     needs_gradient = True
 
-    def gradient(self, draws: Call) -> Tensor:
+    def gradient(self, draws: Draws) -> Tensor:
         return draws.q.jacobian(draws.gradients.mean(0))
 
 
@@ -51,7 +64,7 @@ class ReinMax(Estimator):
         if temperature < 1:
             raise ValueError(f"the temperature of ReinMax must be at least 1, got {temperature}")
 
-    def gradient(self, draws: Call) -> Tensor:
+    def gradient(self, draws: Draws) -> Tensor:
         q, g = draws.q, draws.gradients
         midpoint = (q.to_probs(q.logits / self.temperature) + draws.x) / 2
         return (2 * q.jacobian(g, midpoint) - q.jacobian(g) / 2).mean(0)
@@ -79,13 +92,13 @@ class GumbelSoftmax(Estimator):
         super().__init__(samples)
         self.temperature, self.hard = _checks.positive("temperature", temperature), hard
 
-    def _inputs(self, draws: Call) -> Tensor:
+    def _inputs(self, draws: Draws) -> Tensor:
         q, temperature = draws.q, _checks.positive("temperature", self.temperature)
-        relaxed = q.to_probs(q.relaxation(draws.x, q.logits, draws.generator) / temperature)
+        relaxed = q.to_probs(noisy_logits(draws, q.logits) / temperature)
         draws.saved = relaxed, temperature
         return draws.x if self.hard else relaxed
 
-    def gradient(self, draws: Call) -> Tensor:
+    def gradient(self, draws: Draws) -> Tensor:
         relaxed, temperature = draws.saved
         return draws.q.jacobian(draws.gradients, relaxed).mean(0) / temperature
 
@@ -95,9 +108,9 @@ class RELAX(LearnedControlVariate):
 
     The control variate is a multiple of ``f`` at a relaxed sample, plus a network of that sample
     and the probabilities. The multiple, the temperature and the network are learned. Each sample
-    costs three passes through ``f``, which must have second derivatives. So ``f`` cannot call
-    another sampling estimator, though another estimator's ``f`` can call this one. A compiled ``f``
-    runs uncompiled in two of the three passes.
+    costs three passes through ``f``, which must have second derivatives. So in training ``f``
+    cannot call another sampling estimator, though another estimator's ``f`` can call this one. A
+    compiled ``f`` runs uncompiled in two of the three passes.
 
     Args:
         samples: K.
@@ -131,73 +144,57 @@ class RELAX(LearnedControlVariate):
         self.hidden, self._seed = _checks.count("hidden", hidden, minimum=0), _random.resolve(seed)
         start = [1, math.log(_checks.positive("temperature", temperature))]
         self._register_state(torch.tensor(start, dtype=torch.float64), 2, lr)
+        self.register_load_state_dict_pre_hook(RELAX._take_saved_size)
 
     def _resize(self, theta: Tensor) -> None:
         self.theta, self.adam = theta, theta.new_zeros(2, len(theta))
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _take_saved_size(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
         if self.hidden and (saved := state.get(f"{prefix}theta")) is not None:
             self._resize(self.theta.new_empty(saved.shape))
-        super()._load_from_state_dict(state, prefix, *rest)
 
-    def _snapshot(self, q: Family) -> dict[str, Tensor]:
+    def _prepare(self, draws: Draws, f: Function) -> None:
         # After the multiple and the log temperature, a row a unit: weights, bias, output weight.
-        width = 2 * q.logits.shape[q.event[0] :].numel() + 2
+        width = 2 * draws.x.shape[draws.q.event[0] :].numel() + 2
         if self.hidden and len(self.theta) == 2:
             generator = _random.generator(_random.derive(self._seed, "relax"))
             rows = torch.zeros(self.hidden, width, dtype=torch.float64, device="cpu")
             rows[:, :-2].normal_(0, width**-0.5, generator=generator)
             self._resize(torch.cat([self.theta, rows.flatten().to(self.theta)]))
         if len(self.theta) != 2 + self.hidden * width:
-            raise ValueError(
-                "this RELAX was sized for another number of variables than the logits' "
-                f"{tuple(q.logits.shape[q.event[0] :])}; make one for each layer"
-            )
-        return super()._snapshot(q)
+            raise ValueError("this RELAX is for another number of variables; make one a layer")
+        torch.compiler.disable(self._control_variate)(draws, f)
 
-    def _prepare(self, draws: Call, f: Function) -> None:
-        """Compiled code has no second derivatives, so here none of it runs."""
-
-        def eagerly() -> None:
-            with torch.compiler.set_stance("force_eager"):
-                self._control_variate(draws, f)
-
-        if "torch._dynamo" in sys.modules:
-            torch.compiler.disable(eagerly)()
-        else:  # nothing is compiled, and the import takes seconds
-            self._control_variate(draws, f)
-
-    def _control_variate(self, draws: Call, f: Function) -> None:
-        q, x, generator, theta = draws.q, draws.x, draws.generator, self._theta(draws)
-        centre, square = moving_means(draws)
+    def _control_variate(self, draws: Draws, f: Function) -> None:
+        """The terms of :eq:`relax` that hold ``c``."""
+        q, x = draws.q, draws.x
+        theta = self.theta.to(x.dtype, copy=True).requires_grad_(draws.adapt)
+        centre, square = moving_means(self.moments)
         centre, std = centre.to(x.dtype), (square - centre.square()).clamp_min(0).sqrt()
-        logits = q.logits.clamp(-MAX_LOGIT, MAX_LOGIT).requires_grad_()
-        # Both are noisy logits that round to x. The first moves with the logits as a free draw
-        # would; the second is redrawn given x, and its gradient must pass through that.
-        free = q.relaxation(x, q.logits, generator) + (logits - logits.detach())
-        conditional = q.relaxation(x, logits, generator)
-        relaxed = q.to_probs(torch.cat([free, conditional]) / theta[1].exp())
-        token = differentiated_twice.set(type(self).__name__)
-        try:
+        logits = q.logits.clamp(-_MAX_LOGIT, _MAX_LOGIT).requires_grad_()
+        # Both round to x. The first moves with the logits as a free draw would; the second is
+        # redrawn given x, and its gradient must pass through that.
+        z = noisy_logits(draws, q.logits) + (logits - logits.detach())
+        z_tilde = noisy_logits(draws, logits)
+        relaxed = q.to_probs(torch.cat([z, z_tilde]) / theta[1].exp())
+        with torch.compiler.set_stance("force_eager"):  # compiled code has no second derivative
             values = evaluate(f, relaxed.to(q.attached.dtype, copy=True), q.batch_shape, self)
-        finally:
-            differentiated_twice.reset(token)
-        control = centre + theta[0] * (values.to(x.dtype) - centre)
+        c = centre + theta[0] * (values.to(x.dtype) - centre)
         if self.hidden:
             rows = theta[2:].view(self.hidden, -1)
             both = [part.flatten(q.event[0]) for part in (relaxed, q.mean.expand_as(relaxed))]
             units = functional.linear(torch.cat(both, -1) - 0.5, rows[:, :-2], rows[:, -2])
-            control = control + std.to(x.dtype) * (functional.leaky_relu(units, 0.3) @ rows[:, -1])
-        at_free, at_conditional = control.chunk(2)
-        total = (at_free - at_conditional).mean(0).sum()
+            c = c + std.to(x.dtype) * (functional.leaky_relu(units, 0.3) @ rows[:, -1])
+        c_z, c_z_tilde = c.chunk(2)
+        total = (c_z - c_z_tilde).mean(0).sum()
         (pathwise,) = torch.autograd.grad(total, logits, create_graph=draws.adapt)
-        offset = pathwise - draws.reinforce(at_conditional)
+        offset = pathwise - draws.reinforce(c_z_tilde)
         draws.saved = theta, offset if draws.adapt else offset.detach()
 
-    def gradient(self, draws: Call) -> Tensor:
+    def gradient(self, draws: Draws) -> Tensor:
         theta, offset = draws.saved
         with torch.set_grad_enabled(draws.adapt):
-            gradient = draws.reinforce(draws.values) + offset
+            G = draws.reinforce(draws.values) + offset
         if draws.adapt:
-            self._adapt(draws, theta, gradient, [draws.values, draws.values.double().square()])
-        return gradient.detach()
+            self._adapt(draws, theta, G, tracked=[draws.values, draws.values.double().square()])
+        return G.detach()

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from pbnn_core import _checks, _random
 from pbnn_core.estimators._adaptation import LearnedControlVariate, moving_means, reciprocal
-from pbnn_core.estimators._base import Call, others_mean
-from pbnn_core.estimators._families import Family
+from pbnn_core.estimators._base import Draws, others_mean
+from pbnn_core.estimators._discrete import Discrete
 from pbnn_core.estimators._operators import Gibbs, SteinOperator
 
 _NEGATIVE_SLOPE = 0.3
@@ -57,27 +57,28 @@ class RODEO(LearnedControlVariate):
         theta[:3].uniform_(-1, 1, generator=generator)
         self._register_state(theta.flatten(), 4, lr)
 
-    def gradient(self, draws: Call) -> Tensor:
+    def gradient(self, draws: Draws) -> Tensor:
         """:eq:`rodeo-gradient`. RLOO's part is summed apart, lest a large ``f`` swamp ``A h``."""
-        f, changes = draws.values, _linear_changes(draws.q, draws.x, draws.gradients)
-        means = moving_means(draws)
+        A, q, x, f = self.operator, draws.q, draws.x, draws.values
+        changes = _linear_changes(q, x, draws.gradients)
+        # Only earlier calls set the scales, or G would be biased.
+        mean, square, gap_square, change_square = moving_means(draws.state["moments"])
+        per_std = reciprocal((square - mean.square()).sqrt()).to(f.dtype)
+        per_change = reciprocal(change_square.sqrt()).to(f.dtype)
+        standardised = ((f - mean.to(f.dtype)) * per_std).clamp(-5, 5)
+        scale = gap_square.sqrt() * A._divisor(q)  # noqa: SLF001 (undoes the operator's 1 / d)
         with torch.set_grad_enabled(draws.adapt):
-            theta = self._theta(draws)
-            h = surrogate(theta, *_standardised(f, changes, means))
-            Ah, Ah_star_s, scale = self._stein_terms(draws.q, draws.x, h, means)
-            G = draws.rloo(f) + scale * (Ah_star_s.mean(0) - draws.reinforce(others_mean(Ah)))
+            theta = draws.state["theta"].to(f.dtype, copy=True).requires_grad_(draws.adapt)
+            h = surrogate(theta, standardised, changes * per_change)
+            # The operator's public methods check their input, which waits for the device.
+            terms = A._terms(q, x, h[..., 0], h[..., 1:].view(2, *x.shape))  # noqa: SLF001
+            Ah, Ah_star_s = terms.scalar[0], terms.vector[1]
+            control = Ah_star_s.mean(0) - draws.reinforce(others_mean(Ah))
+            G = draws.rloo(f) + scale.to(f.dtype) / (len(x) - 1) * control
         if draws.adapt:
             squares = [v.double().square() for v in (f, f - others_mean(f), changes[..., 0])]
             self._adapt(draws, theta, G, tracked=[f, *squares])
         return G.detach()
-
-    def _stein_terms(self, q: Family, x: Tensor, h: Tensor, means: Tensor) -> tuple[Tensor, ...]:
-        """``A h`` and ``A(h* s)`` at each sample, and the factor that gives them f's units."""
-        A, (_, _, signal_square, _) = self.operator, means
-        # Hidden from users; the public methods check their input, which waits for the device.
-        terms = A._terms(q, x, h[..., 0], h[..., 1:].view(2, *x.shape))  # noqa: SLF001
-        scale = signal_square.sqrt() * A._divisor(q)  # noqa: SLF001 (undoes the operator's 1 / d)
-        return terms.scalar[0], terms.vector[1], scale.to(x.dtype) / (len(x) - 1)
 
 
 def surrogate(theta: Tensor, f: Tensor, changes: Tensor) -> Tensor:
@@ -90,23 +91,17 @@ def surrogate(theta: Tensor, f: Tensor, changes: Tensor) -> Tensor:
     return sum(from_others, H.new_zeros(()))
 
 
-def _linear_changes(q: Family, x: Tensor, g: Tensor) -> Tensor:
+def _linear_changes(q: Discrete, x: Tensor, g: Tensor) -> Tensor:
     """``g_j . (y - x_j)``, where ``y`` is another sample ``x_k`` and then each of its neighbours.
 
     It is ``[K, *batch, K - 1, 1 + neighbours]``, indexed by ``j`` and by ``k - j - 1`` modulo K.
     """
     x_k = torch.stack([x.roll(-shift, 0) for shift in range(1, len(x))], 1)
-    to_sample = q.dot(g[:, None], x_k - x[:, None])
-    to_neighbours = (q.broadcast(to_sample) + q.change(g[:, None], x_k)).flatten(q.event[0])
+    g = g[:, None]
+    to_sample = q.dot(g, x_k - x[:, None])
+    onwards = g - (g * x_k).sum(-1, keepdim=True) if q.one_hot else g * (1 - 2 * x_k)
+    to_neighbours = (q.broadcast(to_sample) + onwards).flatten(q.event[0])
     return torch.cat([to_sample[..., None], to_neighbours], -1).movedim(1, -2)
-
-
-def _standardised(f: Tensor, changes: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
-    """The network's two inputs. Only earlier calls set their scales, or ``G`` would be biased."""
-    mean, square, _, change_square = means
-    per_std = reciprocal((square - mean.square()).sqrt()).to(f.dtype)
-    per_change = reciprocal(change_square.sqrt()).to(f.dtype)
-    return ((f - mean.to(f.dtype)) * per_std).clamp(-5, 5), changes * per_change
 
 
 def network(theta: Tensor, f: Tensor, inputs: Tensor) -> Tensor:

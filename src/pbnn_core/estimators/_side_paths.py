@@ -7,12 +7,12 @@ never needs more than S slots.
 """
 
 import warnings
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
 
-from pbnn_core.estimators._families import Binary, Family
-from pbnn_core.estimators._process import Process
+from pbnn_core.estimators._discrete import Discrete
 
 _PATIENCE = 16  # steps after which side paths ought to have begun to merge
 _SHORTEST_JUDGED = 6
@@ -21,79 +21,58 @@ _SHORTEST_JUDGED = 6
 class SidePaths:
     """Shapes begin with ``[slots, K, *batch]``, or with ``[side paths, K, *batch]``."""
 
-    def __init__(self, process: Process, state: Tensor, length: int) -> None:
-        self._process, self._length = process, length
+    def __init__(self, policy: Callable, step: Callable, state: Tensor, length: int) -> None:
+        self.policy, self.step, self.length = policy, step, length
         #: Of slots 1 and up. Where fewer are in use, the rest repeat the main path.
-        self._states = state.new_empty(0, *state.shape)
-        self._in_use = state.new_empty(0, *state.shape[:-1], dtype=torch.bool)
+        self.states = state.new_empty(0, *state.shape)
         #: Each side path's slot, and its cost so far less the main path's; the oldest come first.
-        self._slot, self._difference = self._in_use.long(), self._in_use.float()
-        #: The differences of those that have merged for the whole batch, and need no more work.
-        self._finished: list[Tensor] = []
-        self._starting: Tensor | None = None
-        self._started: list[int] = []  # at each branching
-        self._slots_used: list[float] = []  # the mean after each step
-        self._any_rejoined = self._warned = False
-
-    def branch(self, q: Family, x: Tensor) -> None:
-        """Have the next :meth:`advance` start a side path at each neighbour of the choice ``x``."""
-        self._starting = neighbours(q, x)
-        self._started.append(len(self._starting))
+        self.slot, self.difference = self.states.sum(-1).long(), self.states.sum(-1).float()
+        self.finished: list[Tensor] = []  # the differences of those that have rejoined everywhere
+        self.slots_used: list[float] = []  # the mean after each step
+        self.any_rejoined = self.warned = False
 
     @torch.no_grad()
     def advance(
-        self, t: int, q: Family, u: Tensor, state: Tensor, following: Tensor, cost: Tensor
+        self, t: int, state: Tensor, q: Discrete, u: Tensor, x: Tensor, after: Tensor, cost: Tensor
     ) -> None:
-        """Take the step that took the main paths from ``state`` to ``following``, at ``cost``."""
-        old, states, choices = len(self._states), [], []
-        if old:
-            states.append(self._states.flatten(0, 1))
-            theirs = self._process.policy(states[0], t)
-            choices.append(theirs.outcome(u.expand(old, *u.shape).flatten(0, 1)))
-        if self._starting is not None:
-            states.append(state.expand(len(self._starting), *state.shape).flatten(0, 1))
-            choices.append(self._starting.flatten(0, 1))
-            self._starting = None
-        if not sum(map(len, states)):
+        """Repeat the main paths' step, in which the noise ``u`` chose ``x``, and branch off."""
+        old, y = len(self.states), _neighbours(q, x) if q.attached.requires_grad else x[None][:0]
+        if not old + len(y):
             return
-        results = self._process.step(torch.cat(states), q, torch.cat(choices), t)
+        in_use, choices = (self.states != state).any(-1), y.flatten(0, 1)
+        states = torch.cat([self.states, state.expand(len(y), *state.shape)]).flatten(0, 1)
+        if old:
+            theirs = self.policy(self.states.flatten(0, 1), t)
+            choices = torch.cat([theirs.outcome(u.expand(old, *u.shape).flatten(0, 1)), choices])
+        results = self.step(states, q, choices, t)
         reached, costs = (result.unflatten(0, (-1, len(state))) for result in results)
-        carried_on = reached[:old].where(self._in_use[..., None], following)
-        self._states, moves = _merged(following, torch.cat([carried_on, reached[old:]]))
-        self._record(moves, costs - cost, old)
+        carried_on = reached[:old].where(in_use[..., None], after)
+        self.states, moves = _merged(after, torch.cat([carried_on, reached[old:]]))
+        excess = costs - cost
+        difference = torch.cat([self.difference + _of_slot(excess[:old], self.slot), excess[old:]])
+        slot = torch.cat([_of_slot(moves[:old], self.slot), moves[old:]])
+        done = int((slot.flatten(1).any(1).cumsum(0) == 0).sum())
+        self.finished.append(difference[:done].clone())
+        self.slot, self.difference = slot[done:], difference[done:]
+        self.any_rejoined = self.any_rejoined or bool((in_use & (moves[:old] == 0)).any())
+        self.slots_used.append(float(moves.amax(0).float().mean()))
         self._warn_if_apart()
 
-    def differences(self) -> tuple[Tensor, ...]:
-        """For each branching, the total cost of its side paths less the main path's."""
-        return torch.cat([*self._finished, self._difference]).split(self._started)
-
-    def _record(self, moves: Tensor, excess: Tensor, old: int) -> None:
-        """Both have a row for each of the ``old`` slots, and then for each new side path."""
-
-        def carried(values: Tensor) -> Tensor:
-            return torch.cat([torch.zeros_like(values[:1]), values[:old]]).gather(0, self._slot)
-
-        difference = torch.cat([self._difference + carried(excess), excess[old:]])
-        slot = torch.cat([carried(moves), moves[old:]])
-        finished = int((slot.flatten(1).any(1).cumsum(0) == 0).sum())
-        self._finished.append(difference[:finished].clone())
-        self._slot, self._difference = slot[finished:], difference[finished:]
-        self._any_rejoined = self._any_rejoined or bool((self._in_use & (moves[:old] == 0)).any())
-        used = moves.amax(0)
-        slots = torch.arange(len(self._states), device=used.device)
-        self._in_use = slots.view(-1, *[1] * used.ndim) < used
-        self._slots_used.append(float(used.float().mean()))
+    def gradients(self, choices: Collection[tuple[Discrete, Tensor]]) -> list[Tensor]:
+        """For each distribution and choice at which side paths branched off."""
+        counts = [(q.classes - 1) * q.size for q, _ in choices]
+        differences = torch.cat([*self.finished, self.difference]).split(counts)
+        return [_gradient(q, x, D) for (q, x), D in zip(choices, differences, strict=True)]
 
     def _warn_if_apart(self) -> None:
         """If the slots in use grow in step with time, or if none ever rejoined its main path."""
-        used, steps = self._slots_used, len(self._slots_used)
-        if self._warned or steps < max(_SHORTEST_JUDGED, min(_PATIENCE, self._length)):
+        used, steps = self.slots_used, len(self.slots_used)
+        if self.warned or steps < max(_SHORTEST_JUDGED, min(_PATIENCE, self.length)):
             return
         rate, earlier_rate = used[-1] / steps, used[steps // 2 - 1] / (steps // 2)
-        is_growing = rate >= max(0.5, 0.85 * earlier_rate)
-        stay_apart = steps == self._length >= _PATIENCE and used[-1] and not self._any_rejoined
-        if is_growing or stay_apart:
-            self._warned = True
+        stay_apart = steps == self.length >= _PATIENCE and used[-1] and not self.any_rejoined
+        if stay_apart or rate >= max(0.5, 0.85 * earlier_rate):
+            self.warned = True
             warnings.warn(
                 "the states of this Chain's side paths do not merge. Its gradient is still "
                 "unbiased, but the time can grow as the square of the length, for little gain in "
@@ -101,6 +80,11 @@ class SidePaths:
                 RuntimeWarning,
                 stacklevel=7,
             )
+
+
+def _of_slot(values: Tensor, slot: Tensor) -> Tensor:
+    """``values`` are for slots 1 and up; slot 0 has the value 0."""
+    return torch.cat([values.new_zeros(1, *values.shape[1:]), values]).gather(0, slot)
 
 
 def _merged(main: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
@@ -118,11 +102,7 @@ def _merged(main: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
     return distinct[1:], torch.empty_like(slots).scatter_(0, order, slots)
 
 
-def _digits(q: Family, x: Tensor) -> Tensor:
-    return x.long() if isinstance(q, Binary) else x.argmax(-1)
-
-
-def neighbours(q: Family, x: Tensor) -> Tensor:
+def _neighbours(q: Discrete, x: Tensor) -> Tensor:
     """``x`` with each variable moved on by 1, 2, ... classes: ``[(classes - 1) * d, *x.shape]``.
 
     ``x`` itself stands in for an impossible neighbour, which ``step`` need not accept.
@@ -130,15 +110,15 @@ def neighbours(q: Family, x: Tensor) -> Tensor:
     shifts = torch.arange(1, q.classes, device=x.device)[:, None, None]
     shifts = shifts * torch.eye(q.size, dtype=torch.long, device=x.device)
     shifts = shifts.view((q.classes - 1) * q.size, *[1] * len(q.batch_shape), q.size)
-    y = q.encode((_digits(q, x) + shifts) % q.classes)
+    y = q.encode((q.digits(x) + shifts) % q.classes)
     is_possible = q.dot(q.conditional(x), (y != x).to(x.dtype)) > 0
     return y.where(q.broadcast(is_possible), x)
 
 
-def neighbour_gradient(q: Family, x: Tensor, differences: Tensor) -> Tensor:
-    """:eq:`chain-coupled`, from the differences in cost at the :func:`neighbours` of ``x``."""
+def _gradient(q: Discrete, x: Tensor, differences: Tensor) -> Tensor:
+    """:eq:`chain-coupled`, from the differences in cost at the neighbours of ``x``."""
     by_shift = differences.unflatten(0, (q.classes - 1, q.size)).movedim((0, 1), (-1, -2))
-    if isinstance(q, Binary):
-        return q.jacobian(q.change(by_shift[..., 0], x))
-    shifts = (torch.arange(q.classes, device=x.device) - _digits(q, x)[..., None]) % q.classes
+    if not q.one_hot:
+        return q.jacobian(by_shift[..., 0] * (1 - 2 * x))
+    shifts = (torch.arange(q.classes, device=x.device) - q.digits(x)[..., None]) % q.classes
     return q.jacobian(torch.nn.functional.pad(by_shift, (1, 0)).gather(-1, shifts))
