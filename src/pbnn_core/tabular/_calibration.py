@@ -14,7 +14,7 @@ from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.predictive import DRAWS
 from pbnn_core.models.training.calibration import CalibratesItself
 from pbnn_core.models.training.held_out import HeldOut
-from pbnn_core.tabular._mixture import Mixture, MixtureNoise, scale_disagreement
+from pbnn_core.tabular._mixture import Mixture, MixtureNoise, calibrated, scale_disagreement
 from pbnn_core.tabular._prediction import outputs, variances
 
 _LEVELS = (0.8, 0.85, 0.9, 0.95)  # the intervals whose coverage is matched
@@ -55,8 +55,7 @@ class CalibratedMixture(MixtureNoise, CalibratesItself):
 
     def directions(self, output: Tensor) -> Iterator[Tensor]:
         """Only the outputs that set a prediction's location are linearised."""
-        settings = (self.found["calibration"][name] for name in ("least", "df", "stretch", "floor"))
-        stds = MixtureNoise(*settings).distribution(output).stddev
+        stds = calibrated(self.found["calibration"]).distribution(output).stddev
         for i, slope in enumerate(self.slopes_of_means(output)):
             yield slope / stds[..., i, None]
 

@@ -93,6 +93,10 @@ class MixtureNoise(Likelihood):
             yield moved(torch.zeros_like(output), (slopes * target).flatten(-2))
 
 
+def calibrated(found: dict[str, Any], flat: bool = False) -> MixtureNoise:
+    return MixtureNoise(found["least"], found["df"], found["stretch"], found["floor"], flat)
+
+
 def moved(output: Tensor, by: Tensor) -> Tensor:
     """Adds to the first outputs. They begin with the shared locations, one a target."""
     return output + pad(by, (0, output.shape[-1] - by.shape[-1]))

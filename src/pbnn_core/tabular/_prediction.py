@@ -21,7 +21,7 @@ from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.posteriors import Laplace, linearised
 from pbnn_core.models.predictive import DRAWS, Marginalised, Predictive
 from pbnn_core.tabular import _encoding
-from pbnn_core.tabular._mixture import MixtureNoise, moved, scale_disagreement
+from pbnn_core.tabular._mixture import calibrated, moved, scale_disagreement
 from pbnn_core.tabular._targets import TargetNoise
 
 Network = Callable[[Tensor], Tensor]
@@ -130,9 +130,8 @@ class Numbers(Prediction):
 
     def __init__(self, model: PartialBayes, learned: dict[str, Any], *arguments: Any) -> None:
         super().__init__(model, learned, *arguments)
-        settings = [self.calibration[name] for name in ("least", "df", "stretch", "floor")]
-        self.noise, self.targets = MixtureNoise(*settings), len(learned["unit"])
-        self.scale = TargetNoise(MixtureNoise(*settings, learned["flat"]), learned, self.like)
+        self.noise, self.targets = calibrated(self.calibration), len(learned["unit"])
+        self.scale = TargetNoise(calibrated(self.calibration, learned["flat"]), learned, self.like)
         self.share = self.like.new_tensor(self.calibration["doubt"])  # lambda
         self.most = (_MOST_LOG_VARIANCE / self.scale.unit**2).where(self.scale.logged, math.inf)
 
