@@ -48,6 +48,12 @@ def test_equivariance_and_the_seed(kind):
     assert torch.equal(before, torch.get_rng_state())
 
 
+@pytest.mark.parametrize("kind", [scores.Sliced, scores.Denoising])
+def test_a_network_of_one_level_cannot_be_annealed(kind):
+    with pytest.raises(TypeError):
+        pb.samplers.annealed_langevin(kind(steps=1).fit(X[:20]), X[:2], [1.0])
+
+
 def test_annealing_finds_the_weights_of_two_modes_and_plain_langevin_does_not():
     def score(x, std):  # of 0.8 N(5, std^2) + 0.2 N(-5, std^2)
         return (5 * torch.tanh(5 * x / std**2 + 0.6931) - x) / std**2

@@ -36,11 +36,11 @@ class ScoreEstimator(ABC):
         self._samples = samples
         return self
 
-    def __call__(self, z: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, z: Any) -> Tensor:
         """The score at ``[..., N, d]``, of that shape. It is differentiable in ``z``, and each
-        row's result is independent of the other rows. Some estimators take more arguments."""
+        row's result is independent of the other rows."""
         z = self._points(z)
-        return self._score(z, *args, **kwargs).to(z.dtype)
+        return self._score(z).to(z.dtype)
 
     def at_samples(self) -> Tensor:
         """The score at the samples that were fitted, ``[..., M, d]``."""
@@ -55,7 +55,7 @@ class ScoreEstimator(ABC):
     def _fit(self, samples: Tensor) -> None: ...
 
     @abstractmethod
-    def _score(self, z: Tensor, *args: Any, **kwargs: Any) -> Tensor: ...
+    def _score(self, z: Tensor) -> Tensor: ...
 
     def _fitted(self) -> Tensor:
         if not hasattr(self, "_samples"):

@@ -24,8 +24,7 @@ class Equivariant(ScoreEstimator):
     If the density has them, the mean squared error cannot rise, :eq:`average-error`. The matrices
     act about the origin, so shift the samples if the centre of symmetry lies elsewhere. Each point
     costs G calls of the estimator. Averaging removes noise and not smoothing, so it gains most
-    with a weaker regulariser than the estimator would want alone. A call's other arguments,
-    such as ``noise``, are passed on.
+    with a weaker regulariser than the estimator would want alone.
 
     Args:
         estimator: It is copied. If it is fitted already, as the result of :func:`auto` is, this
@@ -49,6 +48,11 @@ class Equivariant(ScoreEstimator):
         if (samples := vars(estimator).get("_samples")) is not None:
             self._test_symmetry(samples, stacklevel=3)
             self._inner, self._samples = self.estimator, samples
+
+    def __call__(self, z: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """The score at ``[..., N, d]``. Other arguments, such as ``noise``, are passed on."""
+        z = self._points(z)
+        return self._score(z, *args, **kwargs).to(z.dtype)
 
     def __repr__(self) -> str:
         return f"Equivariant({self.estimator!r}, a group of {len(self.group)})"
@@ -112,16 +116,16 @@ def _checked_group(group: Any) -> Tensor:
     from scipy.spatial import KDTree
 
     try:
-        R = torch.stack([torch.as_tensor(R, dtype=torch.float64) for R in group]).detach().cpu()
+        R = torch.stack([torch.as_tensor(g, dtype=torch.float64) for g in group]).detach().cpu()
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"group must hold matrices of one shape, [G, d, d]: {error}") from None
     if R.ndim != 3 or R.shape[1] != R.shape[2] or not R.numel():
         raise ValueError(f"group must have shape [G, d, d], got {tuple(R.shape)}")
     _checks.finite("group", R)
     identity = torch.eye(R.shape[1]).to(R)
-    error, worst = (R.mT @ R - identity).abs().amax((1, 2)).max(0)
-    if error > _TOLERANCE:
-        raise ValueError(f"group[{worst}] is not orthogonal: R.T @ R is {error:.2g} from I")
+    gap, worst = (R.mT @ R - identity).abs().amax((1, 2)).max(0)
+    if gap > _TOLERANCE:
+        raise ValueError(f"group[{worst}] is not orthogonal: R.T @ R is {gap:.2g} from I")
     tree = KDTree(R.flatten(1) + 2)  # SciPy crashes on a split at 0 if denormals are flushed
 
     def missing(wanted: Tensor) -> np.ndarray:
@@ -133,6 +137,7 @@ def _checked_group(group: Any) -> Tensor:
     if len(missing(identity[None])):
         raise ValueError("the matrices do not form a group: the identity is missing")
     # The matrices whose products all lie in the set are a subgroup: all of it, or at most half.
+    # So 32 random ones show as much as all G would.
     for i in np.random.default_rng(0).permutation(len(R))[:32]:
         if len(outside := missing(R[i] @ R)):
             raise ValueError(

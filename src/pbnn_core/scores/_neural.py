@@ -1,6 +1,7 @@
 """Networks trained to be the score. Their cost does not grow with the number of samples."""
 
 import copy
+import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from pbnn_core.scores._degenerate import Span, groups, shuffled
 class _Neural(ScoreEstimator):
     """One network and one training, on standardised samples. A subclass gives the loss."""
 
-    _default_noise = 0.0
+    _default_noise = 0.0  # of a call, as a multiple of the data's std
     _least_precision = torch.float32
     _divides_by_noise = False
 
@@ -46,13 +47,14 @@ class _Neural(ScoreEstimator):
         seed = _random.derive(_random.resolve(self.seed), "score network")
         with _random.seeded(seed, samples.device):
             places, rows = shuffled(groups(samples))
-            held_out = min(int((places < max((int(places[-1]) + 1) // 5, 1)).sum()), 2000)
+            fifth = max(len(places.unique()) // 5, 1)
+            held_out = min(int((places < fifth).sum()), 2000)
             validation, x = rows[:held_out], rows[places > places[held_out - 1]]
             self._train(self._standardise(samples[x]), self._standardise(samples[validation]), seed)
 
     def _train(self, x: Tensor, validation: Tensor, seed: int) -> None:
-        widths, layers = [x.shape[1] + 1, *self.hidden], []
-        for inputs, outputs in zip(widths, [*self.hidden, x.shape[1]], strict=True):
+        layers = []
+        for inputs, outputs in itertools.pairwise([x.shape[1] + 1, *self.hidden, x.shape[1]]):
             layers += [nn.Linear(inputs, outputs), nn.SiLU()]
         self._network = network = nn.Sequential(*layers[:-1]).to(x)
         for parameter in network[-1].parameters():
@@ -219,7 +221,8 @@ class NoiseConditional(_Neural):
 
     def __call__(self, z: Any, noise: float | None = None) -> Tensor:
         """The score of the data plus noise of this std, in their units; by default the smallest."""
-        return super().__call__(z, None if noise is None else _checks.positive("noise", noise))
+        z, noise = self._points(z), None if noise is None else _checks.positive("noise", noise)
+        return self._score(z, noise).to(z.dtype)
 
     def _noise_std(self, index: Any) -> Any:
         return self.largest * (self.smallest / self.largest) ** (index / (self.levels - 1))

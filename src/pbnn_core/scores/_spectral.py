@@ -91,6 +91,7 @@ class Stein(KernelEstimator):
         self._at_samples = self._solution / self._sigma
 
     def _inverse_times(self, b: Tensor) -> Tensor:
+        # torch.cholesky_solve takes several times as long for a few points.
         half = torch.linalg.solve_triangular(self._cholesky, b, upper=False)
         return torch.linalg.solve_triangular(self._cholesky.mT, half, upper=True)
 
