@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from pbnn_core import _checks, _pairwise, kernels
 from pbnn_core.bandits._agent import Refitting
-from pbnn_core.models.gaussian_process import GaussianProcess
+from pbnn_core.models.gaussian_process import GaussianProcess, cholesky, conditional
 
 
 class _ContextsAndArms(kernels.Kernel):
@@ -18,13 +18,17 @@ class _ContextsAndArms(kernels.Kernel):
         self.contexts = kernels.Matern(scales) + kernels.Linear(scales, variance=0.3)
         self.embedding = nn.Parameter(0.5 * torch.randn(arms, 5, dtype=torch.float64))
 
+    def between_arms(self) -> Tensor:
+        return _pairwise.rbf(2 * _pairwise.squared_distances(self.embedding, self.embedding))
+
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
-        between = _pairwise.rbf(2 * _pairwise.squared_distances(self.embedding, self.embedding))
-        arms = between[a[:, -1].long()].index_select(1, b[:, -1].long())
+        arms = self.between_arms()[a[:, -1].long()].index_select(1, b[:, -1].long())
         return self.contexts(a[:, :-1], b[:, :-1]) * arms
 
 
 class MultitaskPrior(GaussianProcess):
+    kernel: _ContextsAndArms
+
     def __init__(self, size: int, arms: int) -> None:
         super().__init__(_ContextsAndArms(size, arms), noise_std=0.5)
 
@@ -71,16 +75,24 @@ class MultitaskGP(Refitting):
         super().reset(context_size, arms, rng)
         self._gp = MultitaskPrior(context_size, arms).to(self.device)
 
+    @torch.no_grad()
     def _refit(self, table: Tensor) -> None:
         self._gp.tune(table, self.batch_size, self.steps)
-        self._posterior = self._gp.given(*_some_rounds(table, self.memory))
+        pairs, self._rewards = _some_rounds(table.double(), self.memory)
+        self._L = cholesky(self._gp.noisy_covariance(pairs))
+        self._between = self._gp.kernel.between_arms()
+        self._contexts, self._to_arms = pairs[:, :-1], self._between[pairs[:, -1].long()]
         self._last: tuple[np.ndarray, list[np.ndarray]] | None = None
 
+    @torch.no_grad()
     def _moments(self, context: np.ndarray) -> list[np.ndarray]:
         """Of the arms' rewards. A round asks twice, for the best guess and for the draw."""
         if self._last is None or not np.array_equal(self._last[0], context):
-            pairs = np.column_stack([context.repeat(self.arms, 0), range(self.arms)])
-            moments = self._posterior(torch.tensor(pairs, device=self.device))
+            x = torch.tensor(context, device=self.device)
+            k = self._gp.kernel.contexts(x, torch.cat([x, self._contexts])).T
+            moments = conditional(
+                self._L, self._rewards, k[1:] * self._to_arms, k[0] * self._between
+            )
             self._last = context, [moment.cpu().numpy() for moment in moments]
         return self._last[1]
 

@@ -121,8 +121,6 @@ class Neural(Refitting):
 
 class _PlayedArm(GaussianLikelihood):
     ignore_index = _UNPLAYED
-    # The shortcuts for Gaussian noise would not ignore those targets.
-    output_role, is_gaussian = None, False  # type: ignore[assignment]
 
 
 @dataclass

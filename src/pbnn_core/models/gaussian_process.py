@@ -2,14 +2,11 @@
 
 import copy
 import math
-from collections.abc import Callable
-from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import MultivariateNormal
-from torch.linalg import solve_triangular
 
 from pbnn_core import _checks, _progress, _random
 from pbnn_core.kernels import Kernel
@@ -55,7 +52,7 @@ class GaussianProcess(nn.Module):
     def log_marginal_likelihood(self, x: Any, y: Any) -> Tensor:
         """The log-density of the targets, :eq:`gp-evidence`; differentiable in the parameters."""
         x, y = self._data(x, y)
-        L = cholesky(self._noisy_covariance(x))
+        L = cholesky(self.noisy_covariance(x))
         return MultivariateNormal(torch.zeros_like(y), scale_tril=L).log_prob(y)
 
     def fit(
@@ -69,7 +66,7 @@ class GaussianProcess(nn.Module):
             for step in range(steps):
                 optimizer.param_groups[0]["lr"] = lr * min(1, 2 * (1 - step / steps))
                 # The loss's gradient in K takes one inverse; autograd would take several.
-                K = self._noisy_covariance(x)
+                K = self.noisy_covariance(x)
                 L = cholesky(K.detach())
                 alpha = torch.cholesky_solve(y[:, None], L)[:, 0]
                 K.backward((torch.cholesky_inverse(L) - alpha.outer(alpha)) / 2)
@@ -80,28 +77,15 @@ class GaussianProcess(nn.Module):
                 bar.update()
         return self
 
+    @torch.no_grad()
     def posterior(self, x: Any, y: Any, x_new: Any) -> tuple[Tensor, Tensor]:
         """The mean ``[M]`` and covariance ``[M, M]`` of the function at ``x_new``, given the data,
         :eq:`gp-posterior`."""
-        return self.given(x, y)(self._inputs("x_new", x_new))
-
-    @torch.no_grad()
-    def given(self, x: Any, y: Any) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-        """:meth:`posterior` as a function of ``x_new``, which factors the covariance only once.
-
-        :meta private:
-        """
-        x, y = self._data(x, y)
-        L = cholesky(self._noisy_covariance(x))
-        return partial(self._moments, x, L, solve_triangular(L, y[:, None], upper=False)[:, 0])
-
-    @torch.no_grad()
-    def _moments(self, x: Tensor, L: Tensor, white_y: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
-        if new.shape[1] != x.shape[1]:
-            raise ValueError(f"x_new must have {x.shape[1]} columns, got {new.shape[1]}")
-        K_new, K_cross = self.kernel(torch.cat([new, x]), new).split([len(new), len(x)])
-        white_cross = solve_triangular(L, K_cross, upper=False)
-        return white_y @ white_cross, K_new - white_cross.T @ white_cross
+        (x, y), x_new = self._data(x, y), self._inputs("x_new", x_new)
+        if x_new.shape[1] != x.shape[1]:
+            raise ValueError(f"x_new must have {x.shape[1]} columns, got {x_new.shape[1]}")
+        L = cholesky(self.noisy_covariance(x))
+        return conditional(L, y, self.kernel(x, x_new), self.kernel(x_new, x_new))
 
     def predict(
         self, x: Any, y: Any, x_new: Any, samples: int = 1000, *, seed: int | None = None
@@ -117,7 +101,7 @@ class GaussianProcess(nn.Module):
             draws[:, None, :, None].to(like.dtype), GaussianLikelihood(self.noise_std)
         )
 
-    def _noisy_covariance(self, x: Tensor) -> Tensor:
+    def noisy_covariance(self, x: Tensor) -> Tensor:
         return self.kernel(x, x) + (2 * self.log_noise).exp().expand(len(x)).diag()
 
     def _inputs(self, name: str, x: Any) -> Tensor:
@@ -132,6 +116,13 @@ class GaussianProcess(nn.Module):
         if y.shape not in ((len(x),), (len(x), 1)):
             raise ValueError(f"y must have shape [{len(x)}] or [{len(x)}, 1], got {tuple(y.shape)}")
         return x, self._inputs("y", y.reshape(-1, 1))[:, 0]
+
+
+def conditional(L: Tensor, y: Tensor, K_cross: Tensor, K_new: Tensor) -> tuple[Tensor, Tensor]:
+    """:eq:`gp-posterior`, given the Cholesky factor ``L`` of the covariance of ``y``."""
+    solved = torch.linalg.solve_triangular(L, torch.cat([y[:, None], K_cross], 1), upper=False)
+    white_y, white_cross = solved[:, 0], solved[:, 1:]
+    return white_y @ white_cross, K_new - white_cross.T @ white_cross
 
 
 def cholesky(covariance: Tensor) -> Tensor:
