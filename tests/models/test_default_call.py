@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import pbnn_core as pb
 from pbnn_core import metrics
-from pbnn_core.models import loaders
+from pbnn_core.models import batches
 from pbnn_core.models.likelihoods import SkewedLikelihood, with_member_axis
 from pbnn_core.models.training import held_out, methods
 
@@ -272,7 +272,7 @@ class Stream(IterableDataset):
 @pytest.mark.parametrize("fits_in_memory", [True, False])
 @pytest.mark.parametrize("dataset", [TensorDataset(*problem(1000, seed=2)), Stream()])
 def test_a_loader_does_as_well(dataset, fits_in_memory, monkeypatch):
-    monkeypatch.setattr(loaders, "_MOST_NUMBERS", 10**6 * fits_in_memory)
+    monkeypatch.setattr(batches, "_MOST_NUMBERS", 10**6 * fits_in_memory)
     loader = DataLoader(dataset, 25, shuffle=isinstance(dataset, TensorDataset))
     model = fitted(loader, steps=600)
     assert model.inferred["method"] == ("sampling" if fits_in_memory else "held out")
@@ -283,10 +283,10 @@ def test_a_loader_does_as_well(dataset, fits_in_memory, monkeypatch):
 def test_no_batch_of_a_loader_holds_a_held_out_row(size):
     model, numbers = pb.PartialBayes(pb.mlp(3, 1)), torch.arange(200.0)
     loader = DataLoader(TensorDataset(X, numbers), size, shuffle=True)
-    rest, held = loaders.split(loaders.LoaderBatches(model, loader), 25)
+    rest, held = batches.LoaderBatches(model, loader).split(25)
     held = {int(row) for _, y, _ in held for row in y}
-    batches = rest.start_at(0, seed=0)
-    seen = {int(row) for _ in range(400) for row in next(batches)[1]}
+    stream = rest.start_at(0, seed=0)
+    seen = {int(row) for _ in range(400) for row in next(stream)[1]}
     assert len(held) == 25 and seen == set(range(200)) - held and rest.size == 175
 
 

@@ -94,7 +94,7 @@ def test_labels_that_are_missing_or_not_shifted_are_refused():
     pb.fit(model, {"input_ids": tokens, "labels": tokens.roll(-1, 1)}, steps=1)
     ragged = data.DataLoader([tokens, tokens[:, :1]], None)
     with pytest.raises(ValueError, match="pad all batches to one length"):
-        model.predict(ragged)
+        list(model.predict(ragged).blocks())
 
 
 class Stream(data.IterableDataset):

@@ -145,19 +145,13 @@ def test_a_learned_mask_holds_rows_out_of_the_loss_and_not_of_the_input(case):
     assert lengths == {ROWS} and not torch.equal(chances, other_chances)
 
 
-def test_batches_of_rows_that_interact_are_refused_or_warned_of():
-    _, model, x, y = problem("edges")
-    with pytest.raises(ValueError, match="batch_size parts rows"):
-        pb.fit(model, x, y, batch_size=4)
-    with pytest.warns(UserWarning, match="batch_size parts rows"):
-        pb.fit(*problem("attention over rows")[1:], batch_size=4, steps=1)
-    _, model, x, y = problem("attention over rows", inference="mean_field")
-    options = {"batch_size": 4, "steps": 3, "seed": 0}
-    allowed = model[:]
-    allowed.batched_network.independent_rows = True
-    with pytest.warns(UserWarning, match="batch_size parts rows.*independent_rows=True"):
-        history = pb.fit(model, x, y, **options)
-    assert_close(history.loss, pb.fit(allowed, x, y, **options).loss)
+@pytest.mark.parametrize("inference", ["mean_field", "auto"])
+def test_batches_of_rows_that_interact_are_refused(inference):
+    for case in ("edges", "attention over rows"):
+        _, model, x, y = problem(case, inference=inference)
+        with pytest.raises(ValueError, match="batch_size parts rows.*independent_rows=True"):
+            pb.fit(model, x, y, batch_size=4)
+        pb.fit(model, x, y, batch_size=ROWS, steps=1)
     pb.fit(problem("attention over rows", independent_rows=True)[1], x, y, batch_size=4, steps=1)
     pb.fit(problem("squeeze")[1], x, y, batch_size=4, steps=1)
     with pytest.raises(ValueError, match="independent_rows=True, all tensors"):

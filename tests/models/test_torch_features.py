@@ -1,7 +1,10 @@
 """What torch offers to a module works inside a model too, with torch's own results."""
 
 import copy
+import functools
+import logging
 import pickle
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -128,9 +131,13 @@ class Reversal(nn.Module):
         return h
 
 
-def with_closure(layer):
+def scaled(layer, module, given, output):
+    return output * layer.scale
+
+
+def with_scale(layer, hook):
     layer.scale = nn.Parameter(torch.ones(4))
-    layer.register_forward_hook(lambda module, given, output: output * layer.scale)
+    layer.register_forward_hook(hook)
     return layer
 
 
@@ -152,7 +159,8 @@ CHANGES = {
     "parametrized spectral_norm": parametrizations.spectral_norm,
     "orthogonal": parametrizations.orthogonal,
     "positive": lambda layer: parametrize.register_parametrization(layer, "weight", nn.Softplus()),
-    "closure": with_closure,
+    "hook": lambda layer: with_scale(layer, lambda module, given, output: output * module.scale),
+    "partial": lambda layer: with_scale(layer, functools.partial(scaled, layer)),
     "gradient hook": with_gradient_hook,
     "backward hook": with_backward_hook,
     "hook in forward": lambda layer: nn.Sequential(layer, Reversal()),
@@ -180,6 +188,39 @@ def test_training_follows_torchs_own(case, float64):
         ((network(x) - y).square().sum() / 2).backward()
         optimizer.step()
     assert_close(model[1].predict(x).mean, network.eval()(x))
+
+
+def by_a_global(layer):
+    return eval("lambda *call: scaled(layer, *call)", {"scaled": scaled, "layer": layer})
+
+
+def by_an_object(layer):
+    holder = types.SimpleNamespace(layers=[layer])
+    return lambda *call: scaled(holder.layers[0], *call)
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda layer: lambda *call: scaled(layer, *call),
+        lambda layer: lambda module, given, output, bias=layer.bias: output * bias,
+        lambda layer: functools.partial(lambda *call: scaled(layer, *call)),
+        by_a_global,
+        by_an_object,
+    ],
+)
+def test_a_function_that_holds_the_originals_layers_is_refused(hook):
+    network = pb.mlp(3, 4, 1)
+    with_scale(network[0], hook(network[0]))
+    with pytest.raises(ValueError, match="a function of 0 holds the network's own layers"):
+        pb.PartialBayes(network)
+
+
+def test_a_hook_may_hold_anything_else():
+    network, seen, log = pb.mlp(3, 4, 1), [], logging.getLogger(__name__)
+    network[0].register_forward_hook(lambda *call: log.debug(seen.append(call[2].shape)))
+    pb.PartialBayes(network, members=2)(X)
+    assert seen[-1] == (8, 4)
 
 
 @pytest.mark.parametrize("case", ["weight_norm", "spectral_norm", "pruned", "orthogonal"])

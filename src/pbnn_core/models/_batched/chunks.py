@@ -2,8 +2,7 @@
 
 import contextlib
 import copy
-import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,22 +10,37 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from pbnn_core import _checks, _random
-from pbnn_core.models._batched import inputs, precision
+from pbnn_core.models._batched import inputs
 from pbnn_core.models._batched.forward import BatchedNetwork
 from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models._batched.layout import Layout
 from pbnn_core.models._batched.rows import Probe
-from pbnn_core.models.posteriors import Posterior
 
 _OUTPUTS = 2**20  # numbers in one block of outputs
 _ACTIVATIONS = {"cpu": 2**22, "cuda": 2**27}  # numbers in one call of the network
+
+
+def parts(
+    network: BatchedNetwork, layout: Layout, x: Inputs, chunk_size: int | None
+) -> list[Inputs]:
+    """``x``, or each batch of a DataLoader: checked, copied, and cut to ``chunk_size`` rows."""
+    batches = []
+    for batch in map(network.signature.inputs, x) if isinstance(x, DataLoader) else [x]:
+        inputs.check_finite(batch := network.prepared(batch, layout))
+        batches.append(inputs.apply(lambda part: part.detach().clone(), batch))
+    if not batches:
+        raise ValueError("the DataLoader must give at least one batch")
+    if chunk_size is None:
+        return batches
+    size = _checks.count("chunk_size", chunk_size)
+    return [part for batch in batches for part in Probe(network, layout, batch).split(size)]
 
 
 @torch.no_grad()
 def outputs(
     network: BatchedNetwork,
     layout: Layout,
-    posterior: Posterior | None,
+    posterior: Any,
     x: Inputs,
     *,
     samples: int = 1,
@@ -36,91 +50,41 @@ def outputs(
     """A function that yields outputs ``[samples, members, rows, ...]``, block after block.
 
     It works on copies of the weights and inputs, so that nothing done to them later changes it.
-    The weights are drawn again for each block, since all draws at once may not fit in memory.
-    Without a ``posterior`` they are at their means.
+    The ``posterior`` draws the weights again for each block, since all draws at once may not fit
+    in memory. If it is None, they are at their means.
     """
-    batches = copied_batches(network, layout, x)
     layout, posterior = layout.snapshot(), copy.deepcopy(posterior)
-    probe = Probe(network, layout, batches[0])
+    chunks, mean = parts(network, layout, x, chunk_size), layout.bayesian_means()
+    probe = Probe(network, layout, chunks[0])
     # Drawing the weights costs little beside a few activations for each weight.
-    room = max(_ACTIVATIONS.get(layout.loc.device.type, 2**22), 4 * layout.size)
+    room = max(_ACTIVATIONS.get(mean.device.type, 2**22), 4 * layout.size)
     room //= 1 if layout.is_large else layout.members
-    per_row = samples * layout.members * probe.outputs
-    size = max(min(room // probe.width, _OUTPUTS // per_row), 1)
-    chunks = split(network, layout, batches, probe, chunk_size, size)
-    rows = probe.rows if len(chunks) == len(batches) else min(probe.rows, chunk_size or size)
+    rows, per_row = probe.rows, samples * layout.members * probe.outputs
+    is_small = per_row * rows * len(chunks) <= 16 * _OUTPUTS
+    if chunk_size is None and len(chunks) == 1:
+        size = max(min(room // probe.width, _OUTPUTS // per_row), 1)
+        chunks = probe.split(size)
+        rows = size if len(chunks) > 1 else rows
     if layout.is_large:  # its copies run in turn, so only their draws are held together
-        group = max(layout.size // max(len(layout.index), 1), 1)
+        group = max(layout.size // max(len(mean), 1), 1)
     else:
         buffers = sum(buffer[0].numel() for buffer in layout.held("stateful").values())
         group = max(room // max(probe.width * rows, sum(layout.sizes), buffers), 1)
     seed = _random.resolve(seed) if probe.is_random else seed or 0
-    autocast = precision.autocast_as_now(layout.loc.device)
-    settings = (samples, group, seed), probe.is_random, autocast
-    block = functools.partial(_block, network, layout, posterior, *settings)
-    blocks = functools.partial(_blocks, block, chunks)
-    if per_row * probe.rows * len(batches) <= 16 * _OUTPUTS:  # small enough to keep
-        return list(blocks()).__iter__
-    return blocks
 
+    def block(number: int, x: Inputs, is_random: bool = probe.is_random) -> Tensor:
+        groups = (
+            [mean[None]]
+            if posterior is None
+            else posterior.draws_in_groups(mean, samples, group, seed)
+        )
+        with contextlib.ExitStack() as stack:
+            if is_random:  # such as dropout that stays on in eval mode
+                stack.enter_context(_random.TURN)
+                stack.enter_context(_random.seeded(_random.derive(seed, number), mean.device))
+            return torch.cat([network(layout, draws, x, training=False) for draws in groups])
 
-def copied_batches(network: BatchedNetwork, layout: Layout, x: Inputs) -> list[Inputs]:
-    """``x``, or the inputs of each batch of a DataLoader, checked and in memory of their own."""
-    given = map(network.signature.inputs, x) if isinstance(x, DataLoader) else [x]
-    batches = [inputs.checked_copy(network.prepared(batch, layout)) for batch in given]
-    if not batches:
-        raise ValueError("the DataLoader must give at least one batch")
-    return batches
+    def blocks() -> Iterator[Tensor]:
+        return map(block, range(len(chunks)), chunks)
 
-
-def split(
-    network: BatchedNetwork,
-    layout: Layout,
-    batches: list[Inputs],
-    first: Probe,
-    chunk_size: int | None,
-    otherwise: int,
-) -> list[Inputs]:
-    """A DataLoader's batches have the size that the user chose, unless ``chunk_size`` is given."""
-    if chunk_size is None:
-        return first.split(otherwise) if len(batches) == 1 else batches
-    size = _checks.count("chunk_size", chunk_size)
-    others = (Probe(network, layout, batch).split(size) for batch in batches[1:])
-    return first.split(size) + [chunk for parts in others for chunk in parts]
-
-
-def alike(blocks: Iterable[Tensor]) -> Iterator[Tensor]:
-    shape = None
-    for block in blocks:
-        shape = block.shape[3:] if shape is None else shape
-        if block.shape[3:] != shape:
-            raise ValueError(
-                f"a row's output has shape {tuple(shape)} in one batch and {tuple(block.shape[3:])}"
-                " in another; pad all batches to one length, or predict them one at a time"
-            )
-        yield block
-
-
-def _blocks(block: Callable[[int, Inputs], Tensor], chunks: list[Inputs]) -> Iterator[Tensor]:
-    return alike(block(number, x) for number, x in enumerate(chunks))
-
-
-@torch.no_grad()
-def _block(
-    network: BatchedNetwork,
-    layout: Layout,
-    posterior: Posterior | None,
-    draws: tuple[int, int, int],
-    is_random: bool,
-    autocast: dict[str, Any],
-    number: int,
-    x: Inputs,
-) -> Tensor:
-    mean = layout.bayesian_means()
-    groups = [mean[None]] if posterior is None else posterior.draws_in_groups(mean, *draws)
-    with contextlib.ExitStack() as settings:
-        settings.enter_context(torch.autocast(**autocast))
-        if is_random:  # such as dropout that stays on in eval mode
-            settings.enter_context(_random.TURN)
-            settings.enter_context(_random.seeded(_random.derive(draws[2], number), mean.device))
-        return torch.cat([network(layout, group, x, training=False) for group in groups])
+    return list(blocks()).__iter__ if is_small else blocks

@@ -1,42 +1,51 @@
-"""Finding hooks, which a fast route would skip. torch has no public way to ask for them."""
+"""Finding hooks, which a fast route would skip."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules import module
 from torch.overrides import TorchFunctionMode
 
-_BACKWARD = ("_backward_hooks", "_backward_pre_hooks")
-_ALL = ("_forward_hooks", "_forward_pre_hooks", *_BACKWARD)
+
+def _registry(register: Callable[..., Any]) -> Mapping[int, Any]:
+    """Where ``register`` keeps its hooks, as the handle of one more tells."""
+    with register(lambda *_: None) as handle:
+        return handle.hooks_dict_ref()
+
+
+_GLOBAL = (
+    _registry(module.register_module_forward_pre_hook),
+    _registry(module.register_module_forward_hook),
+    _registry(module.register_module_full_backward_pre_hook),
+)
+
+
+def are_global() -> bool:
+    return any(_GLOBAL)
 
 
 def of_tensor(tensor: Tensor) -> list[Any]:
-    """Those of ``register_hook``."""
-    return list((tensor._backward_hooks or {}).values())  # noqa: SLF001
+    return list(_registry(tensor.register_hook).values())
 
 
-def on_parameters(module: nn.Module) -> bool:
-    return any(of_tensor(p) or p._post_accumulate_grad_hooks for p in module.parameters())  # noqa: SLF001
+def on_parameters(model: nn.Module) -> bool:
+    moving = (p for p in model.parameters() if p.requires_grad)
+    return any(of_tensor(p) or _registry(p.register_post_accumulate_grad_hook) for p in moving)
 
 
-def on_layers(network: nn.Module, kinds: tuple[str, ...] = _ALL) -> bool:
-    return any(vars(layer).get(kind) for layer in network.modules() for kind in kinds)
-
-
-def are_global(kinds: tuple[str, ...] = _ALL) -> bool:
-    return any(getattr(nn.modules.module, f"_global{kind}") for kind in kinds)
-
-
-def in_backward(network: nn.Module) -> bool:
-    return on_layers(network, _BACKWARD) or are_global(_BACKWARD)
+def on_layer(layer: nn.Module) -> bool:
+    """Whether it holds any function: a hook, or a ``forward`` of its own."""
+    tables = [vars(layer), *(each for each in vars(layer).values() if isinstance(each, dict))]
+    held = (value for table in tables for value in table.values())
+    return any(callable(value) and not isinstance(value, nn.Module) for value in held)
 
 
 class Watch(TorchFunctionMode):
-    """Notes whether the code inside the block asks for a tensor's gradient."""
+    """Notes whether the code inside it hooks into the backward pass, as a layer's hook does."""
 
     has_seen = False
 
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        self.has_seen |= function in (Tensor.register_hook, Tensor.retain_grad)
-        return function(*args, **kwargs or {})
+    def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_seen |= call in (Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__)
+        return call(*args, **kwargs or {})

@@ -4,6 +4,7 @@ They may be nested, and hold constants such as numbers, text and ``None``.
 """
 
 import dataclasses
+import inspect
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Number
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset
 
@@ -19,6 +20,8 @@ from pbnn_core import _checks
 
 Inputs = Any
 
+_LABELS, _OTHER_TARGETS = ("labels", "label"), ("targets", "target", "y")
+_HUGGING_FACE = {"input_ids", "inputs_embeds", "pixel_values", "input_values", "input_features"}
 _ADVICE: dict[Any, str] = {
     PackedSequence: "pass the padded sequences and their lengths, and pack them in forward",
     DataLoader: "only fit, condition and predict take one; here, pass all rows at once",
@@ -56,18 +59,9 @@ def rebuilt(x: Inputs, parts: Iterable[Any]) -> Inputs:
     return apply(lambda _: next(remaining), x)
 
 
-def as_tensor(name: str, value: Any, like: Tensor) -> Tensor:
-    """Move to the device of ``like``. Floats take its dtype too; integers stay integers."""
-    value = _tensor(name, value)
-    return value.to(like.device, like.dtype if value.is_floating_point() else None)
-
-
-def as_targets(y: Any, like: Tensor) -> Tensor:
-    """Move to the device of ``like``. Only the likelihood knows what rounding they can bear."""
-    return _tensor("y", y).to(like.device)
-
-
-def _tensor(name: str, value: Any) -> Tensor:
+def as_tensor(name: str, value: Any, like: Tensor, floats: Sequence[torch.dtype] = ()) -> Tensor:
+    """On the device of ``like``. A float takes its dtype too; or the first of ``floats``, if it
+    has none of those. Integers stay integers."""
     if hasattr(value, "to_numpy"):  # pandas
         value = value.to_numpy()
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
@@ -78,36 +72,15 @@ def _tensor(name: str, value: Any) -> Tensor:
             f"{name} must consist of tensors or numeric NumPy arrays, got {type(value).__name__}"
             + (f"; {advice}" if name == "x" and not isinstance(value, np.ndarray) else "")
         )
-    return value
+    if value.is_nested:
+        raise TypeError(f"{name} must not be a nested tensor; pad it, and pass a mask or lengths")
+    is_cast = value.is_floating_point() and value.dtype not in floats
+    return value.to(like.device, (*floats, like.dtype)[0] if is_cast else None)
 
 
-def convert(x: Inputs, device: torch.device, floats: Sequence[torch.dtype]) -> Inputs:
-    """A float whose dtype is none of ``floats`` takes the first of them."""
-
-    def moved(value: Any) -> Tensor:
-        part = _tensor("x", value)
-        if part.is_nested:
-            raise TypeError("x must not be a nested tensor; pad it, and pass a mask or the lengths")
-        is_other = part.is_floating_point() and part.dtype not in floats
-        return part.to(device, floats[0] if is_other else None)
-
-    return apply(moved, x)
-
-
-def check_not_empty(x: Inputs) -> None:
-    if not (parts := leaves(x)):
-        raise TypeError(
-            "x must consist of tensors or numeric NumPy arrays, and this "
-            f"{type(x).__name__} holds none; a tokenizer needs return_tensors='pt'"
-        )
-    if all(part.shape[:1] in ((), (0,)) for part in parts):
-        raise ValueError(f"x must have at least one row; got shapes {shapes(x)}")
-
-
-def checked_copy(x: Inputs) -> Inputs:
-    """Finite, in memory of its own, so that a later change to ``x`` is not seen."""
-    check_finite(x)
-    return apply(lambda part: part.detach().clone(), x)
+def as_targets(y: Any, like: Tensor) -> Tensor:
+    """On the device of ``like``. Only the likelihood knows what rounding they can bear."""
+    return as_tensor("y", y, like, (torch.float64, torch.float32, torch.float16, torch.bfloat16))
 
 
 def is_sparse(part: Tensor) -> bool:
@@ -116,12 +89,6 @@ def is_sparse(part: Tensor) -> bool:
 
 def shapes(x: Inputs) -> list[tuple[int, ...]]:
     return [tuple(part.shape) for part in leaves(x)]
-
-
-def rows(x: Inputs) -> int | None:
-    """The length of the first axis, if all tensors agree on it and can be cut along it."""
-    lengths = {len(part) if part.ndim and not is_sparse(part) else None for part in leaves(x)}
-    return lengths.pop() if len(lengths) == 1 else None
 
 
 def take(x: Inputs, index: Tensor | slice | int) -> Inputs:
@@ -154,3 +121,67 @@ def checksum(part: Tensor) -> int:
 def check_finite(x: Inputs) -> None:
     for part in leaves(x):
         _checks.finite("x", part.to_sparse_coo().coalesce().values() if is_sparse(part) else part)
+
+
+class Signature:
+    """Matches a batch, as it comes, to the arguments of a network."""
+
+    def __init__(self, network: nn.Module) -> None:
+        inner = inspect.unwrap(network.forward)  # torch.compile wraps a module, or its __call__
+        network = inner if isinstance(inner, nn.Module) else getattr(inner, "__self__", network)
+        try:
+            every = list(inspect.signature(network.forward).parameters.values())
+        except ValueError:  # a TorchScript module has none
+            every = [inspect.Parameter("any", inspect.Parameter.VAR_KEYWORD)]
+        named = [each for each in every if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        self._names = frozenset(each.name for each in named)
+        self._required = sum(each.default is each.empty for each in named)
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in every)
+
+    def call(self, module: nn.Module, x: Inputs) -> Any:
+        if isinstance(x, dict) and (self._takes_any or not self._names.isdisjoint(x)):
+            return module(**x)
+        return module(*x) if isinstance(x, tuple | list) else module(x)
+
+    def _target_keys(self, x: Mapping[str, Any]) -> list[str]:
+        others = [key for key in _OTHER_TARGETS if not self._takes_any and key not in self._names]
+        return [key for key in (*_LABELS, *others) if key in x]
+
+    def without_targets(self, x: Inputs) -> Inputs:
+        """A network that names the labels gets them, but one from Hugging Face would only compute
+        a loss of its own from them."""
+        if not isinstance(x, Mapping):
+            return x
+        wanted = self._names if _HUGGING_FACE.isdisjoint(x) else frozenset()
+        dropped = [key for key in self._target_keys(x) if key not in wanted]
+        return {key: part for key, part in x.items() if key not in dropped}
+
+    def targets(self, x: Inputs, y: Any) -> Any:
+        """``y`` if it is given, and otherwise the targets in ``x``."""
+        if y is not None or not isinstance(x, Mapping):
+            return y
+        if not (keys := self._target_keys(x)):
+            raise ValueError(
+                f"there are no targets: pass y, or put them in x as 'labels'; it has {list(x)}"
+            )
+        return x[keys[0]]
+
+    def inputs_and_targets(self, batch: Any) -> tuple[Inputs, Any]:
+        """Of a DataLoader's batch for training."""
+        if isinstance(batch, Mapping):
+            return batch, self.targets(batch, None)
+        if not isinstance(batch, tuple | list) or len(batch) < 2:
+            raise TypeError(
+                "the DataLoader must give (x, y), (x1, x2, ..., y) or a dict with 'labels', got "
+                f"{type(batch).__name__}; a collate_fn can turn it into one of those"
+            )
+        return batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1]
+
+    def inputs(self, batch: Any) -> Inputs:
+        """Of one for prediction. It ends in targets, unless the network needs all of its items."""
+        if not isinstance(batch, tuple | list):
+            return batch
+        if len(batch) == 1:
+            return batch[0]
+        is_all_needed = len(batch) <= self._required and isinstance(batch[0], Tensor)
+        return batch if is_all_needed else self.inputs_and_targets(batch)[0]

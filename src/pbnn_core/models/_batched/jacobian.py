@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from pbnn_core.models._batched import hooks, inputs, stacked_mlp
+from pbnn_core.models._batched import inputs, stacked_mlp
 from pbnn_core.models._batched.forward import BatchedNetwork
 from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models._batched.layout import Layout
@@ -22,6 +22,8 @@ def each_output(output: Tensor) -> Iterator[Tensor]:
         yield (torch.arange(size, device=output.device) == entry).view(output.shape[3:])
 
 
+@torch.inference_mode(False)
+@torch.enable_grad()
 def by_chunk(
     network: BatchedNetwork,
     layout: Layout,
@@ -37,10 +39,12 @@ def by_chunk(
     gradients along one direction. That needs only first derivatives, which every layer has.
     Rows that interact run together, and then need a backward pass for each direction of each row.
     """
-    with torch.inference_mode(False):
-        layout = layout.detached()
-    first = inputs.take(x, 0) if per_member else x
-    probe, room = Probe(network, layout, first), _NUMBERS.get(layout.loc.device.type, 2**22)
+    layout, x = layout.detached(), inputs.apply(lambda part: part.detach().clone(), x)
+    first, room = (
+        inputs.take(x, 0) if per_member else x,
+        _NUMBERS.get(layout.loc.device.type, 2**22),
+    )
+    probe = Probe(network, layout, first)
     if not probe.is_independent:
         yield from _together(network, layout, x, per_member, directions, room)
         return
@@ -51,35 +55,26 @@ def by_chunk(
     chunk = max(room // max(row, count * len(layout.index)), 1)
     for start in range(0, probe.rows, chunk):
         rows = slice(start, min(start + chunk, probe.rows))
-        if is_plain:
-            yield rows, *_by_layer(network, layout, x[rows], directions)
-        else:
-            yield (
-                rows,
-                *_apart(network, layout, inputs.take(x, rows), directions, probe.fewest_rows),
-            )
+        given = network, layout, inputs.take(x, rows), directions
+        yield rows, *(_by_layer(*given) if is_plain else _apart(*given, probe.fewest_rows))
 
 
 def _is_plain(network: BatchedNetwork, layout: Layout, x: Inputs) -> bool:
     """Whether it runs as stacked products, in which each weight acts once on a row."""
-    is_tied = any(name != first for name, first in network.template.aliases.items())
-    is_stacked = network.is_mlp and not (layout.is_large or hooks.are_global())
-    return is_stacked and not is_tied and isinstance(x, Tensor) and x.ndim == 2
+    if not network.is_stacked_mlp(x) or layout.is_large:
+        return False
+    return sum(len([*layer.parameters()]) for layer in network.template.module) == len(
+        layout.shapes
+    )
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
 def _by_layer(
     network: BatchedNetwork, layout: Layout, x: Tensor, directions: Directions
 ) -> tuple[Tensor, Tensor]:
     """A weight's gradient is its input times the gradient at its output, so no row needs a copy."""
     trace: stacked_mlp.Trace = {}
-    weights = layout.bayesian_means()[None].clone().requires_grad_()
-    sets = x.detach().transpose(0, 1).clone()
-    stacked = len(sets) > 1
-    output = network.run(
-        layout, weights, sets if stacked else sets[0], training=False, stacked=stacked, trace=trace
-    )
+    weights, stacked = layout.bayesian_means()[None].clone().requires_grad_(), x.shape[1] > 1
+    output = network.run(layout, weights, x.movedim(1, 0).squeeze(0), False, stacked, trace)
     # For each of a member's weights: the row of its input in `given`, and of its output in `sums`.
     given: list[Tensor] = []
     sums: list[Tensor] = []
@@ -108,8 +103,6 @@ def _numbered(tensor: Tensor, others: list[Tensor]) -> Tensor:
     return torch.arange(end - tensor.shape[1], end, device=tensor.device)
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
 def _apart(
     network: BatchedNetwork, layout: Layout, x: Inputs, directions: Directions, repeats: int
 ) -> tuple[Tensor, Tensor]:
@@ -119,17 +112,14 @@ def _apart(
 
     def by_copy(part: Tensor) -> Tensor:
         shape = (rows, layout.members, repeats, *part.shape[2:])
-        return part.detach()[:, :, None].expand(shape).flatten(0, 1).clone()
+        return part[:, :, None].expand(shape).flatten(0, 1)
 
-    singles = inputs.apply(by_copy, x)
-    output = network.run(layout, weights, singles, training=False, stacked=True)
+    output = network.run(layout, weights, inputs.apply(by_copy, x), training=False, stacked=True)
     output = output[:, :, :1].transpose(0, 2)
     totals = (_along(output, direction).sum() for direction in directions(output.detach()))
     return output.detach(), torch.stack([gradient(total, weights) for total in totals], 1)
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
 def _together(
     network: BatchedNetwork,
     layout: Layout,
@@ -139,7 +129,6 @@ def _together(
     room: int,
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     weights = layout.bayesian_means()[None].clone().requires_grad_()
-    x = inputs.apply(lambda part: part.detach().clone(), x)
     output = network.run(layout, weights, x, training=False, stacked=per_member)
     totals = torch.stack([_along(output, each) for each in directions(output.detach())], 1)
     count, size = totals.shape

@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from pbnn_core.models._batched import precision
-from pbnn_core.models._batched.hooks import of_tensor
+from pbnn_core.models._batched import hooks, inputs, precision
+from pbnn_core.models._batched.inputs import Inputs
 
 Dense = dict[str, dict[str, Tensor]]
 """``{kind: {name: [members, *shape]}}``. Every parameter has a ``mean`` and a ``mask``; trainable
@@ -65,7 +65,8 @@ class Layout(nn.Module):
 
         means, mask = self._join_distinct(mean), self.join(dense["mask"])
         self.counts: list[int] = torch.stack([row.count_nonzero() for row in mask]).tolist()
-        self._buffers.clear()
+        for name, _ in list(self.named_buffers(remove_duplicate=False)):
+            delattr(self, name)
         self.register_buffer("index", mask.flatten().nonzero().squeeze(1))
         points = None if self.train_points else means
         if points is not None and len(points) > 1:
@@ -129,7 +130,8 @@ class Layout(nn.Module):
 
     def _sharing(self, loc: nn.Parameter) -> Self:
         other = copy.copy(self)
-        vars(other).update(_parameters={"loc": loc}, _buffers=dict(self._buffers))
+        vars(other).update({k: v.copy() for k, v in vars(self).items() if isinstance(v, dict)})
+        other.loc = loc
         return other
 
     @torch.no_grad()
@@ -156,6 +158,10 @@ class Layout(nn.Module):
     def is_large(self) -> bool:
         """Whether copies had better run one at a time. Trained points need a table anyway."""
         return not self.train_points and sum(self.sizes) >= _LARGE
+
+    def converted(self, x: Inputs) -> Inputs:
+        """On the module's device, and in dtypes that it takes."""
+        return inputs.apply(lambda part: inputs.as_tensor("x", part, self.loc, self.floats), x)
 
     def size_of(self, names: list[str]) -> int:
         return sum(self.shapes[name].numel() for name in names)
@@ -244,7 +250,7 @@ class Layout(nn.Module):
     @torch.no_grad()
     def keep_buffers(self, tensors: Mapping[str, Tensor]) -> None:
         """Running statistics follow the first draw of each step."""
-        for name, buffer in self.held("stateful").items():
+        for name, buffer in self.held("stateful").items() if tensors else ():
             buffer.copy_(tensors[name][: self.members])
 
     def held(self, group: str) -> dict[str, Tensor]:
@@ -253,7 +259,7 @@ class Layout(nn.Module):
 
     def attach_gradient_hooks(self) -> None:
         """Before each use, since a copy of a tensor does not have its hooks."""
-        if self.hooks and self.loc.requires_grad and self._hook not in of_tensor(self.loc):
+        if self.hooks and self.loc.requires_grad and self._hook not in hooks.of_tensor(self.loc):
             self.loc.register_hook(self._hook)
 
     def _hook(self, gradient: Tensor) -> Tensor:

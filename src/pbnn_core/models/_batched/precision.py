@@ -1,13 +1,10 @@
 """Networks in half precision, whose means, stds and losses stay in single precision."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from pbnn_core.models._batched.layout import Layout
 
 HALF = (torch.float16, torch.bfloat16)
 _GRADIENT_TOTAL = 256.0  # far from both ends of float16's range
@@ -36,10 +33,6 @@ def autocast_as_now(device: torch.device) -> dict[str, Any]:
     """The arguments of ``torch.autocast`` for work that is put off, or done again."""
     dtype, kind = autocast_dtype(device), "cpu" if device.type == "meta" else device.type
     return {"device_type": kind, "dtype": dtype, "enabled": bool(dtype), "cache_enabled": False}
-
-
-def has_float16(layout: "Layout") -> bool:
-    return torch.float16 in (*layout.floats, autocast_dtype(layout.loc.device))
 
 
 class GradientScale:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pbnn_core.models._batched import hooks, inputs
+from pbnn_core.models._batched.template import Template
 from pbnn_core.models.networks import RBFActivation
 
 _ELEMENTWISE = (
@@ -18,32 +19,30 @@ Trace = dict[str, tuple[Tensor, Tensor]]
 
 def supports(network: nn.Module) -> bool:
     """Exact types and no hooks, since a subclass or a hook may compute anything."""
-    if type(network) is not nn.Sequential or len(network) == 0:
-        return False
     return (
-        type(network[0]) is nn.Linear
+        type(network) is nn.Sequential
+        and [type(layer) for layer in network][:1] == [nn.Linear]
         and all(type(layer) in (nn.Linear, *_ELEMENTWISE) for layer in network)
-        and not hooks.on_layers(network)
-        and not any("forward" in vars(module) for module in network.modules())
+        and not any(map(hooks.on_layer, network.modules()))
         and len({parameter.dtype for parameter in network.parameters()}) == 1
     )
 
 
-def check_width(network: nn.Sequential, x: Tensor) -> None:
+def check_width(network: nn.Sequential, shape: torch.Size) -> None:
     width = next(network.children()).in_features
-    if x.ndim < 2 or x.shape[-1] != width:
-        raise ValueError(f"x must have shape [N, {width}], got {tuple(x.shape)}")
+    if len(shape) < 2 or shape[-1] != width:
+        raise ValueError(f"x must have shape [N, {width}], got {tuple(shape)}")
 
 
 def numbers_per_row(network: nn.Sequential, x: Tensor) -> tuple[int, int]:
     """The activations and the outputs."""
-    check_width(network, x)
+    check_width(network, x.shape)
     widths = [layer.out_features for layer in network if isinstance(layer, nn.Linear)]
     return x.shape[1:-1].numel() * sum(widths), x.shape[1:-1].numel() * widths[-1]
 
 
 def run(
-    network: nn.Sequential,
+    template: Template,
     tensors: Mapping[str, Tensor],
     x: Tensor,
     copies: int,
@@ -57,13 +56,14 @@ def run(
     then one ordinary product, and a narrow last layer runs along contiguous rows.
     """
     rows, hidden = x.shape[1], x[0].T if len(x) == 1 else inputs.cycle(x.mT, copies)
-    for name, layer in network._modules.items():  # noqa: SLF001 (named_children skips repeats)
-        assert layer is not None
+    paths = {layer: path for path, layer in template.module.named_children()}
+    for layer in template.module:
         if not isinstance(layer, nn.Linear):
             hidden = layer(hidden) if training or type(layer) is not nn.Dropout else hidden
             continue
-        given, weight = hidden, tensors[f"{name}.weight"].expand(copies, -1, -1)
-        bias = tensors.get(f"{name}.bias")
+        name, given = paths[layer], hidden
+        weight = tensors[template.names[f"{name}.weight"]].expand(copies, -1, -1)
+        bias = tensors.get(template.names.get(f"{name}.bias", ""))
         if bias is not None:
             bias = bias.expand(copies, -1).unsqueeze(-1)
         if hidden.ndim == 2:

@@ -82,9 +82,8 @@ def predict(
     chunk_size: int | None,
 ) -> Predictive:
     """Like any prediction it works on copies, and ``chunk_size`` can only lower its memory."""
-    batches, layout = chunks.copied_batches(network, layout, x), layout.snapshot()
-    probe = Probe(network, layout, batches[0])  # a wrong x fails here
-    parts = chunks.split(network, layout, batches, probe, chunk_size, probe.rows)
+    parts, layout = chunks.parts(network, layout, x, chunk_size), layout.snapshot()
+    Probe(network, layout, parts[0])  # a wrong x fails here
     zero = layout.loc.new_zeros(len(layout.index))
     deviations = posterior.draw(zero, samples, _random.generator(seed, zero.device))
     blocks = functools.partial(
@@ -116,7 +115,7 @@ class _Blocks:
             return
         kept: list[Tensor] = []
         numbers = 0
-        for block in chunks.alike(self._computed()):
+        for block in self._computed():
             numbers += block.numel()
             kept = [*kept, block] if numbers <= _KEPT else []
             yield block

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from pbnn_core import _random
-from pbnn_core.models import loaders
 from pbnn_core.models._batched import inputs
 from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models.batches import Batches, LoaderBatches, TensorBatches
@@ -74,7 +73,7 @@ def split(
     hold out the same rows, which then appear in no batch.
     """
     if isinstance(data, LoaderBatches):
-        rest, batches = loaders.split(data, min(data.size // _fold_count(data.size, 1), MOST_ROWS))
+        rest, batches = data.split(min(data.size // _fold_count(data.size, 1), MOST_ROWS))
         parts = [whole(x, y, None, members, False) for x, y, _ in batches]
         return rest, HeldOut(parts, torch.zeros(members).long(), seed) if parts else None
     weights = data.weights_or_ones()

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from pbnn_core.models import _choices, loaders
+from pbnn_core.models import _choices
 from pbnn_core.models._batched import inputs
-from pbnn_core.models.batches import Batches, LoaderBatches, TensorBatches
+from pbnn_core.models.batches import Batches, TensorBatches
 from pbnn_core.models.likelihoods import CategoricalLikelihood, GaussianLikelihood
 from pbnn_core.models.priors import GaussianPrior, SparseInputs
 from pbnn_core.models.training import scales
@@ -48,8 +48,7 @@ def choose(
         return "as given", data
     if model.is_specified and (is_variational or not is_auto):
         return "as given", data
-    if isinstance(data, LoaderBatches):
-        data = loaders.in_memory(data)
+    data = data.in_memory()
     infer_units(model, data)
     if "prior" in model.unsaid:
         model.prior = GaussianPrior()

@@ -1,6 +1,5 @@
 """What a call of ``fit`` will do: its data, its trainer, and what follows the last step."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
@@ -109,20 +108,11 @@ class Plan:
 
     def _size_batches(self) -> None:
         data, size = self.data, self.request.batch_size
+        self.given.check_batch_size()
         if not isinstance(data, TensorBatches):
             return
         if self.uses_soap and not size and self.whole is self.given and data.probe.is_independent:
             data.batch_size = min(early_stopping.usual_batch_size(data.size), data.size)
-        if size and data.batch_size > size:
-            cause = (
-                "batch_size parts rows that the network takes together, and so changes its "
-                "answers. Leave it out; or pass a DataLoader of inputs that stand alone, such as "
-                "whole graphs; or, if any batch will do, make the model with independent_rows=True"
-            )
-            if not data.probe.runs_on_parts:
-                raise ValueError(cause)
-            warnings.warn(cause, stacklevel=4)  # it may be meant, as with batch statistics
-            data.batch_size = size
 
     def start(self, seed: int, steps_left: int) -> Trainer:
         model, data, request = self.model, self.data, self.request
