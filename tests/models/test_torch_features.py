@@ -291,6 +291,22 @@ def test_a_compiled_objective_holds_the_network_and_trains_as_the_plain_one():
     assert any("tanh" in operation for operation in operations)
 
 
+@pytest.mark.parametrize("network", [lambda: changed("backward hook"), lambda: Blocks(False)])
+def test_a_network_that_vmap_cannot_batch_stays_uncompiled(network):
+    def backend(graph, examples):
+        operations.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    operations, states = [], []
+    for objective in (None, torch.compile(pb.PartialBayes.loss_terms, backend=backend)):
+        model = pb.PartialBayes(network, members=3, inference="mean_field", seed=0)
+        pb.fit(model, X, Y, steps=3, objective=objective, seed=0, progress=False)
+        states.append(model.state_dict())
+    assert_close(*states)
+    assert operations and not any("tanh" in operation for operation in operations)
+
+
 @pytest.mark.parametrize("inference", ["mean_field", "laplace", "auto"])
 def test_threads_get_the_serial_results(inference):
     def predict(seed):

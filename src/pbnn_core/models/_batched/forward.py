@@ -79,10 +79,8 @@ class BatchedNetwork:
         if per_member:
             inputs.check_members("x", x, layout.members)
         layout.attach_gradient_hooks()
-        if not widened or torch.float16 not in (
-            *layout.floats,
-            precision.autocast_dtype(draws.device),
-        ):
+        dtypes = *layout.floats, precision.autocast_dtype(draws.device)
+        if not (widened and torch.float16 in dtypes):
             return self.run(layout, draws, x, training, per_member)
         scale = precision.GradientScale()
         draws = layout.table(draws) if draws.ndim == 2 and layout.train_points else draws
@@ -116,25 +114,17 @@ class BatchedNetwork:
             # Threads share the working copy. vmap warns of each operation that it loops over; the
             # network's own warnings are seen when its rows are probed.
             with _random.TURN, warnings.catch_warnings(action="ignore", category=UserWarning):
-                output = self._run_any(layout, draws, x, training, stacked, is_large)
+                self._working = self._working or _uncompiled(WorkingCopy)(self.template)
+                call = _Call(self._working, layout, x, training, stacked)
+                output = _uncompiled(call.in_turn)(draws) if is_large else self._routed(call, draws)
         return units.own_outputs(scales, output.unflatten(0, (len(draws), layout.members)))
 
-    def _run_any(
-        self,
-        layout: Layout,
-        draws: Tensor,
-        x: Inputs,
-        training: bool,
-        stacked: bool,
-        is_large: bool,
-    ) -> Tensor:
-        self._working = self._working or _uncompiled(WorkingCopy)(self.template)
-        constants = layout.converted(self.template.sparse)
-        call = _Call(self._working, layout, constants, x, training, stacked)
-        is_many = len(draws) * layout.members > 1
-        case = training, torch.is_grad_enabled(), len(inputs.leaves(x)), stacked, is_many
-        route = "in turn" if is_large else self._routes.get(case)
-        route = route or _uncompiled(call.best_route)(draws, is_many)
+    def _routed(self, call: "_Call", draws: Tensor) -> Tensor:
+        """By the route that has worked for such a call."""
+        is_many = len(draws) * call.layout.members > 1
+        parts = len(inputs.leaves(call.x))
+        case = call.training, torch.is_grad_enabled(), parts, call.stacked, is_many
+        route = self._routes.get(case) or _uncompiled(call.best_route)(draws, is_many)
         if route == "vmap":
             try:
                 output = call(_Call.vmap, draws)
@@ -144,8 +134,7 @@ class BatchedNetwork:
             output = _uncompiled(call)(_Call.loop, draws)
         elif route == "in turn":
             output = _uncompiled(call.in_turn)(draws)
-        if not is_large:
-            self._routes[case] = route
+        self._routes[case] = route
         return output
 
 
@@ -162,10 +151,12 @@ class _Call:
 
     working: WorkingCopy
     layout: Layout
-    constants: dict[str, Tensor]
     x: Inputs
     training: bool
     stacked: bool
+
+    def __post_init__(self) -> None:
+        self.constants = self.layout.converted(self.working.template.sparse)
 
     def __call__(self, route: Any, draws: Tensor) -> Tensor:
         return route(self, self.layout.tensors(draws))

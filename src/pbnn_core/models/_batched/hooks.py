@@ -1,5 +1,6 @@
 """Finding hooks, which a fast route would skip."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ _GLOBAL = (
     _registry(module.register_module_forward_hook),
     _registry(module.register_module_full_backward_pre_hook),
 )
+_READS_GRAD_FN = inspect.getattr_static(Tensor, "grad_fn").__get__
 
 
 def are_global() -> bool:
@@ -47,5 +49,5 @@ class Watch(TorchFunctionMode):
     has_seen = False
 
     def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.has_seen |= call in (Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__)
+        self.has_seen |= call in (Tensor.register_hook, Tensor.retain_grad, _READS_GRAD_FN)
         return call(*args, **kwargs or {})

@@ -49,9 +49,7 @@ class Probe:
         if self._is_mlp:
             self.width, self.outputs = stacked_mlp.numbers_per_row(network.template.module, x)
             return
-        with contextlib.suppress(
-            Exception
-        ):  # if the fault is the network's, the whole meets it too
+        with contextlib.suppress(Exception):  # a fault of the network's own comes again below
             if not self._is_whole and len(self._measure(min(rows, 2))) == min(rows, 2):
                 return
         self.rows, self._is_whole = 1, True
@@ -61,7 +59,7 @@ class Probe:
         return self._x if self._is_whole else inputs.take(self._x, slice(rows))
 
     def _measure(self, rows: int) -> Tensor:
-        device, seen = self._layout.loc.device, []
+        seen: list[tuple[int, torch.dtype]] = []
 
         def note(module: nn.Module, arguments: Any, result: Any) -> None:
             parts = [part for part in inputs.leaves(result) if isinstance(part, Tensor)]
@@ -74,6 +72,7 @@ class Probe:
         output = self._run(self._means(), self._first(rows))
         self.outputs = max(output.numel() // rows, 1)
         self.width = max(sum(size for size, _ in seen) // rows, self.outputs)
+        device = self._layout.loc.device
         dtypes = {*self._layout.floats, precision.autocast_dtype(device), *(d for _, d in seen)}
         if device.type == "cuda" and torch.float32 in dtypes:  # which may compute with 10 bits
             dtypes.add(torch.float16)
@@ -93,12 +92,8 @@ class Probe:
         if self._is_whole or self._is_mlp or self.rows == 1 or self._layout.loc.is_meta:
             return int(not self._is_whole)
         is_said = self._network.independent_rows
-        count = (
-            2
-            if is_said
-            else min(self.rows, max(_ACTIVATIONS // self.width, _FEWEST_ROWS), _MOST_ROWS)
-        )
-        order = torch.randperm(count, generator=_random.generator(0), device="cpu")
+        most = min(max(_ACTIVATIONS // self.width, _FEWEST_ROWS), _MOST_ROWS)
+        count = 2 if is_said else min(self.rows, most)
         try:
             weights, whole = self._perturbed(self._first(count))
         except Exception:
@@ -116,16 +111,14 @@ class Probe:
                 return output.shape == (len(rows), *whole.shape[1:]) and is_close
             return False
 
-        if self.is_random:  # a row has the same noise only in the same place
+        order = torch.randperm(count, generator=_random.generator(0), device="cpu")
+        if self.is_random:  # a row has the same noise only in the same place, so replace the others
             halves = order.tensor_split(2)
-            trials = (
-                agrees(torch.full_like(order, int(h[0])).index_copy(0, h, h), h) for h in halves
-            )
+            trials = (agrees(kept[0].repeat(count).put(kept, kept), kept) for kept in halves)
         else:
-            trials = (
-                agrees(p) for p in (*order.tensor_split(min(_PARTS, count // 2)), order[[0, 0]])
-            )
-        if not (is_said or len(whole) == count and all(trials)):
+            parts = *order.tensor_split(min(_PARTS, count // 2)), order[[0, 0]]
+            trials = (agrees(part) for part in parts)
+        if not is_said and not (len(whole) == count and all(trials)):
             return 0
         return 1 if agrees(order[:1], slice(0 if self.is_random else 1)) else 2
 
@@ -169,12 +162,11 @@ class Probe:
         has_bias = any(each.startswith(f"{name}.bias".lstrip(".")) for each in self._layout.shapes)
         return Layer(name, type(layer), has_bias, values.shape)
 
+    @torch.no_grad()
     def _means(self) -> Tensor:
         """The first member's, ``[P]``."""
         layout, (own, places) = self._layout, self._layout.places(0)
-        return (
-            layout.means_of_points(0).index_copy(0, places, layout.bayesian_means()[own]).detach()
-        )
+        return layout.means_of_points(0).index_copy(0, places, layout.bayesian_means()[own])
 
     def _perturbed(self, x: Inputs) -> tuple[Tensor, Tensor]:
         """Weights that are moved wherever any member's can move, since a branch that mixes rows

@@ -104,7 +104,8 @@ class WorkingCopy(nn.Module):
     ) -> Result:
         """``then(output)`` is called while the module still has its tensors."""
         for layer in self._training_layers:  # one handed over in eval mode stays in it
-            layer.training = training
+            if layer.training != training:  # setting it is slow
+                layer.training = training
         placed = {f"module.{place}": tensors[name] for place, name in self.template.names.items()}
         output = torch.func.functional_call(self, placed, (x, then), tie_weights=False)
         buffers = {}
