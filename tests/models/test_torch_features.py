@@ -277,6 +277,13 @@ def test_a_global_hook_and_a_large_network_turn_it_off_too(monkeypatch):
     assert not fused_mlp.supports(model, X)
 
 
+def test_a_global_backward_hook_reaches_a_plain_mlp():
+    model, seen = pb.PartialBayes(pb.mlp(3, 4, 1, activation="tanh"), members=2), []
+    with nn.modules.module.register_module_full_backward_hook(lambda layer, *_: seen.append(layer)):
+        model(X.clone().requires_grad_()).sum().backward()
+    assert any(isinstance(layer, nn.Tanh) for layer in seen)
+
+
 def test_a_compiled_objective_holds_the_network_and_trains_as_the_plain_one():
     def backend(graph, examples):
         operations.extend(str(node.target) for node in graph.graph.nodes)

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module
 from torch.overrides import TorchFunctionMode
@@ -18,13 +19,14 @@ def _registry(register: Callable[..., Any]) -> Mapping[int, Any]:
 _GLOBAL = (
     _registry(module.register_module_forward_pre_hook),
     _registry(module.register_module_forward_hook),
-    _registry(module.register_module_full_backward_pre_hook),
 )
+_IDENTITY, _LEAF = nn.Identity(), torch.zeros((), requires_grad=True)
 _READS_GRAD_FN = inspect.getattr_static(Tensor, "grad_fn").__get__
 
 
 def are_global() -> bool:
-    return any(_GLOBAL)
+    """Under a backward hook, any layer returns a new tensor."""
+    return any(_GLOBAL) or _IDENTITY(_LEAF) is not _LEAF
 
 
 def of_tensor(tensor: Tensor) -> list[Any]:
