@@ -104,6 +104,11 @@ def test_each_way_of_saving_gives_the_clean_table(read, name):
         ("a,b\nx,1\ny,1\nMean,1\n", {"totals": True}, {"a": ["x", "y"], "b": [1, 1]}),
         ("a,b\nЛев,1\n".encode("cp1251"), {"encoding": "cp1251"}, {"a": ["Лев"], "b": [1]}),
         ("1.000.000;2\n3.000;4\n", {}, {"column_1": [1000000, 3000], "column_2": [2, 4]}),
+        ("a,b\n1,2\n-,-\n3,4\n", {}, {"a": [1, np.nan, 3], "b": [2, np.nan, 4]}),
+        ("a,b\n07,1\n2.5,2\n", {}, {"a": [7, 2.5], "b": [1, 2]}),
+        ("a,b\np,Good\nq,Average\n", {}, {"a": ["p", "q"], "b": ["Good", "Average"]}),
+        ("Title;\na;b\n;1\n;2\n", {}, {"a": [np.nan, np.nan], "b": [1, 2]}),
+        ("a,b\np,\nq,\n", {}, {"a": ["p", "q"], "b": [np.nan, np.nan]}),
         ("x\n1\n2\n", {}, {"x": [1, 2]}),
         ("x\n1,5\n2,5\n", {"sep": ";"}, {"x": [1.5, 2.5]}),
         (",x\n0,1.5\n1,2.5\n", {}, {"column_1": [0, 1], "x": [1.5, 2.5]}),
@@ -167,62 +172,65 @@ def days(*written):
 
 
 @pytest.mark.parametrize(
-    ("content", "option", "likely", "other"),
+    ("content", "name", "if_true", "if_false"),
     [
-        ("id,510,520\na,.2,.4\nb,.3,.1\n", {"header": False}, ["a", "b"], ["id", "a", "b"]),
-        ("9.5,8.5,7.5\n1,4,2\n3,3,1\n", {"header": False}, [1, 3], [9.5, 1, 3]),
-        ("90,10,40\n.1,.4,.2\n.3,.3,.1\n", {"header": True}, [90, 0.1, 0.3], [0.1, 0.3]),
-        ("a,b\n2,4\n3,1\n5,7\n,12\n", {"totals": False}, [2, 3, 5], [2, 3, 5, np.nan]),
+        ("id,510,520\na,.2,.4\nb,.3,.1\n", "header", ["a", "b"], ["id", "a", "b"]),
+        ("9.5,8.5,7.5\n1,4,2\n3,3,1\n", "header", [1, 3], [9.5, 1, 3]),
+        ("90,10,40\n.1,.4,.2\n.3,.3,.1\n", "header", [0.1, 0.3], [90, 0.1, 0.3]),
+        ("a,b\n2,4\n3,1\n5,7\n,12\n", "totals", [2, 3, 5], [2, 3, 5, np.nan]),
+        ("a,b\np,2\nTotal,9\nq,5\n", "totals", ["p", "q"], ["p", "Total", "q"]),
+        ("a,b\np,2\nq,3\nr,1\ns,4\nt,2\nAll,12\n", "totals", [*"pqrst"], [*"pqrst", "All"]),
         (
-            "a,b\np,2\nq,5\nEast total,7\nr,1\ns,3\nWest total,4\nTotal,11\n",
-            {"totals": False},
-            [*"pqrs"],
-            ["p", "q", "East total", "r", "s", "West total", "Total"],
-        ),
-        ("a,b\np,Good\nq,Poor\nr,Average\n", {"totals": False}, [*"pqr"], [*"pqr"]),
-        ("a,b\np,2\nTotal,9\nq,5\n", {"totals": True}, ["p", "Total", "q"], ["p", "q"]),
-        (
-            "a,b\np,2\nq,3\nr,1\ns,4\nt,2\nAll,12\n",
-            {"totals": True},
-            [*"pqrst", "All"],
-            [*"pqrst"],
+            "a,b\n21/06/09,1\n21/07/28,2\n",
+            "year_first",
+            days("2021-06-09", "2021-07-28"),
+            days("2009-06-21", "2028-07-21"),
         ),
         (
             "a,b\n21-06-28,1\n21-07-02,2\n",
-            {"year_first": False},
+            "year_first",
             days("2021-06-28", "2021-07-02"),
             days("2028-06-21", "2002-07-21"),
         ),
-        (
-            "a,b\n21/06/09,1\n21/07/28,2\n",
-            {"year_first": True},
-            days("2009-06-21", "2028-07-21"),
-            days("2021-06-09", "2021-07-28"),
-        ),
+        ("a,b\n01/02/03,1\n", "day_first", days("2003-02-01"), days("2003-01-02")),
         (
             "a,b\n3.1.12,1\n3.2.10,2\n",
-            {"day_first": True},
-            ["3.1.12", "3.2.10"],
+            "day_first",
             days("2012-01-03", "2010-02-03"),
+            days("2012-03-01", "2010-03-02"),
         ),
-        ("a,b\n07,1\n2.5,2\n", {"text": ["a"]}, [7, 2.5], ["07", "2.5"]),
     ],
 )
-def test_a_likely_reading_warns_and_names_the_option_for_the_other(
-    read, content, option, likely, other
+def test_two_readings_are_refused_until_the_option_settles_them(
+    read, content, name, if_true, if_false
 ):
-    ((name, value),) = option.items()
-    with pytest.warns(match=f"^table: .*line .*{name}=") as caught:
-        np.testing.assert_equal(read(content).iloc[:, 0].tolist(), likely)
-    assert len(caught) == 1 and str(value) in str(caught[0].message)
-    np.testing.assert_equal(read(content, **option).iloc[:, 0].tolist(), other)
+    with pytest.raises(ValueError, match=f"^table: line .*{name}="):
+        read(content)
+    np.testing.assert_equal(read(content, **{name: True}).iloc[:, 0].tolist(), if_true)
+    np.testing.assert_equal(read(content, **{name: False}).iloc[:, 0].tolist(), if_false)
 
 
-def test_doubts_that_no_option_settles_name_the_cause(read):
+@pytest.mark.parametrize(
+    "cells", [["3.1.12", "3.2.10"], ["5 kg", "6 kg", "7.5 kg"], [*"123456789", "10", "07"]]
+)
+def test_what_may_be_text_is_refused_until_it_is_named(read, cells):
+    content = "a,b\n" + "".join(f"{cell},1\n" for cell in cells)
+    with pytest.raises(ValueError, match=r"^table: line .*text=\['a'\]"):
+        read(content)
+    assert read(content, text=["a"])["a"].tolist() == cells
+
+
+@pytest.mark.parametrize("last", [["Total,11"], []])
+def test_labelled_totals_that_add_up_are_left_out_with_a_warning(read, last):
+    lines = ["a,b", "p,2", "q,5", "East total,7", "r,1", "s,3", "West total,4", *last]
+    with pytest.warns(match="^table: .*line 4, 7.*totals=False"):
+        assert read("\n".join(lines))["a"].tolist() == [*"pqrs"]
+    assert len(read("\n".join(lines), totals=False)) == len(lines) - 1
+
+
+def test_a_year_on_whose_century_programs_disagree_is_named(read):
     with pytest.warns(match="in 1947.*four digits"):
         assert read("a,b\n28/03/47,1\n28/03/05,1")["a"].dt.year.tolist() == [1947, 2005]
-    with pytest.warns(match="'5 kg'.*read as text.*unit"):
-        read("a,b\n5 kg,1\n6 kg,1\n7.5 kg,1")
 
 
 def test_a_total_may_stand_among_years(read):

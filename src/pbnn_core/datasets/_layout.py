@@ -1,148 +1,219 @@
-"""Which rows of a table are titles, which names its columns, and which are totals."""
+"""From a file to the names of its columns and its rows of data."""
 
+import csv
+import io
 import re
-from collections import Counter
+import zipfile
+from collections.abc import Iterable
+from itertools import islice
+from statistics import mode
+from typing import Any
+from xml.etree.ElementTree import ParseError
 
+import chardet
 import numpy as np
-import pandas as pd
 
-from pbnn_core.datasets._cells import Row
-from pbnn_core.datasets._values import BLANKS, TOTALS, Column, as_number, kind_of
+from pbnn_core.datasets._values import BLANKS, as_number, decimal_marks, kind_of, tidy
 
-_AVERAGES = "average", "mean"  # only in the last row; elsewhere these are ratings
-
-
-def sample_size(width: int) -> int:
-    """The rows by which columns are first judged: fewer in a wide table, for speed."""
-    return min(max(2000 // width, 4), 200)
+#: The rows that are not empty, by line number. Each is its unquoted cells, joined by ``GAP``.
+Rows = dict[int, str]
+GAP, END = "\x1f", "\x1e"  # ASCII's separators of cells and of rows
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
-def find_start(head: list[Row], header: bool | None, doubts: list[str]) -> tuple[int, list[str]]:
-    """The position of the first row of data among the first rows, and the header's cells."""
-    rows = [cells for _, cells in head]
-    width = Counter(map(len, reversed(rows))).most_common(1)[0][0]
-    sample = [cells for cells in rows if len(cells) == width]
-    columns = list(zip(*sample[len(sample) // 2 :][: sample_size(width)], strict=True))
-    used = [i for i, column in enumerate(columns) if any(column)]
-    kinds = {i: kind for i in used if (kind := kind_of(columns[i])) != "text"}
-    start = _skip_titles(rows[:100], width, used, kinds)
-    first = rows[start]
-    if first[0] == "#" and len(first) == width + 1 and first[-1]:  # as NumPy writes a header
-        first = first[1:]
-    elif re.fullmatch(r"# \S+", first[0]) and len(kinds) == width:
-        first = [first[0][2:], *first[1:]]
+def read_rows(given: Any) -> tuple[Rows, str]:
+    """A file's rows and its separator. ``given`` has the arguments of ``read_table``."""
+    if (size := given.path.stat().st_size) > given.max_bytes:
+        raise ValueError(f"it has {size:,} bytes, over max_bytes={given.max_bytes:,}")
+    content = given.path.read_bytes().removesuffix(b"\x1a")  # DOS ends a file with it
+    if content.startswith(b"\xd0\xcf\x11\xe0"):
+        raise ValueError("this is an old .xls or a password-protected file; save it as .xlsx")
+    if content.startswith(b"PK\x03\x04"):
+        return _read_workbook(io.BytesIO(content), given.sheet, given.max_bytes), "\t"
+    limits: dict[str, Any] = {"include_encodings": _ENCODINGS, "max_bytes": size + 1}
+    encoding = given.encoding or chardet.detect(content, **limits)["encoding"] or "UTF-8"
+    try:
+        text = io.TextIOWrapper(io.BytesIO(content), encoding).read().replace("\ufeff", "")
+    except (UnicodeError, LookupError):
+        raise ValueError(f"this is not text in {encoding}; pass its encoding=") from None
+    for control in filter(text.__contains__, "\0" + GAP + END):
+        line = text.count("\n", 0, text.index(control)) + 1
+        raise ValueError(f"line {line} has {control!r}, not text; remove it, or pass encoding=")
+    if encoding == "Windows-1252" and not given.encoding and not text.isascii():
+        word = next(word for word in re.split(r"[\n\t ,;|]", text) if not word.isascii())
+        given.notes.append(f"as {encoding}, it has {word!r}; if that is wrong, pass encoding=")
+    hint = re.match(r'"?sep=(.)"?(?=\n)', text)  # Excel's first line
+    sep = given.sep or (hint[1] if hint else _separator(text))
+    return _split(text[hint.end() :] if hint else text, sep), sep
+
+
+def _split(text: str, sep: str) -> Rows:
+    if sep == " ":
+        text = "\n".join(line.strip() for line in text.replace("\t", " ").split("\n"))
+    elif '"' not in text:
+        return _filled(enumerate(text.replace(sep, GAP).split("\n"), 1))
+    elif '" ' in text:  # only a strict reader notices an unclosed quote, but it allows no padding
+        text = re.sub(rf'(?m)"(?<=[^{re.escape(sep)}\s"]") +(?={re.escape(sep)}|$)', '"', text)
+    reader = csv.reader(io.StringIO(text), delimiter=sep, skipinitialspace=True, strict=True)
+    rows, line = {}, 1
+    try:
+        for cells in reader:
+            rows[line], line = GAP.join(cells), reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"line {line} has a quote that is out of place ({error})") from None
+    return _filled(rows.items())
+
+
+def _filled(rows: Iterable[tuple[int, str]]) -> Rows:
+    return {line: row for line, row in rows if row.strip()}  # GAP counts as white space
+
+
+def _separator(text: str) -> str:
+    """The one that cuts the most lines into equally many cells; the rarer character on a tie."""
+    lines = [line.strip(" ") for line in text[:100_000].split("\n")[:200]]
+    agreeing, numeric = {}, {}
+    for sep in "\t;|, ":
+        rows = list(filter(None, csv.reader(lines, delimiter=sep, skipinitialspace=True)))[::-1]
+        if rows and (width := mode(map(len, rows))) > 1:
+            agreeing[sep] = sum(len(cells) == width for cells in rows)
+            numeric[sep] = np.mean([kind_of([c]) == "number" for row in rows[:9] for c in row[:20]])
+    if agreeing.keys() - {" ", ","} or numeric.get(" ", 0) <= numeric.get(",", 0):
+        agreeing.pop(" ", None)  # these are spaces inside text
+    return max(agreeing, key=lambda sep: agreeing[sep] + (sep == " ") / 2, default="\t")
+
+
+def _read_workbook(file: io.BytesIO, sheet: str | int | None, limit: int) -> Rows:
+    from openpyxl import load_workbook
+
+    def read(name: str) -> Rows:
+        values[name].reset_dimensions()  # some programs write a wrong size
+        formulas[name].reset_dimensions()
+        pairs = zip(values[name].rows, formulas[name].values, strict=True)
+        rows = [list(map(_as_text, *pair)) for pair in pairs]
+        width = max(map(len, rows), default=0)
+        return _filled(enumerate((GAP.join(row + [""] * (width - len(row))) for row in rows), 1))
+
+    try:
+        if (size := sum(item.file_size for item in zipfile.ZipFile(file).infolist())) > limit:
+            raise ValueError(f"it unpacks to {size:,} bytes, over max_bytes={limit:,}")
+        values, formulas = (load_workbook(file, True, data_only=only) for only in (True, False))
+        names = [page.title for page in values.worksheets]
+        sheets = {name: read(name) for i, name in enumerate(names) if sheet in (None, name, i)}
+    except (zipfile.BadZipFile, KeyError, ParseError, OSError) as error:
+        raise ValueError(f"this is not a whole .xlsx workbook ({error})") from None
+    if not sheets:
+        raise ValueError(f"sheet must be one of {names}, got {sheet!r}")
+    # A cover or a page of notes is a single column of text.
+    wide = [n for n, rows in sheets.items() if sum(GAP in r.strip() for r in rows.values()) > 1]
+    tables = wide or [name for name in sheets if sheets[name]]
+    if len(tables) > 1:
+        raise ValueError(f"it has tables on the sheets {tables}; choose one with sheet=")
+    return sheets[tables[0]] if tables else {}
+
+
+def _as_text(cell: Any, formula: Any) -> str:
+    if cell.value is None and formula is not None and cell.data_type != "str":
+        raise ValueError(
+            f"line {cell.row} has the formula {formula} but not its result; open the workbook in "
+            "a spreadsheet program and save it again"
+        )
+    if isinstance(cell.value, float) and re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", str(cell.value)):
+        return f"{cell.value}0"  # so that its point cannot be taken to mark thousands
+    return "" if cell.value is None else str(cell.value)
+
+
+def split_header(rows: Rows, header: bool | None) -> tuple[list[str], Rows]:
+    """The header's cells, which are blank if there is none, and the rows of data, equally wide."""
+    if not rows:
+        raise ValueError("it is empty")
+    size = min(4 + 2000 // len(rows[max(rows)].split(GAP)), 200)  # fewer rows of a wide table
+    lines = list(islice(rows, 40 + size))
+    head = [list(map(tidy, rows[line].split(GAP))) for line in lines]
+    width = mode(map(len, reversed(head)))
+    sample = [cells for cells in head if len(cells) == width]
+    columns = list(zip(*sample[len(sample) // 2 :][:size], strict=True))
+    kinds = {i: kind_of(column) for i, column in enumerate(columns) if any(column)}
+    start = _skip_titles(head, kinds, width)
+    top, first = lines[start], head[start]
     if header is None:
-        below = [cells for cells in rows[start + 1 :] if len(cells) == len(first)]
-        header = _is_header(head[start][0], first, below, kinds, doubts)
-        if not header and start and len(rows[start - 1]) < len(first) <= 2:
+        below = [cells for cells in head[start + 1 :] if len(cells) == len(first)]
+        header = _is_header(top, first, below, kinds)
+        if not header and start and len(head[start - 1]) < len(first) == 2:
             raise ValueError(
-                f"line {head[start - 1][0]} has one cell and the next has two. For one column with "
-                "decimal commas pass sep=';'; for two columns under a title pass header=False"
+                f"line {top} has two cells below one. For one column with decimal commas pass "
+                "sep=';'; for two columns under a title pass header=False"
             )
-    if start + header == len(rows):
+    if header and width > 1 and head[start + 1 :] and not "".join(head[start + 1]).strip("-–—="):
+        start += 1  # an underline, or dashes for units
+    for line in lines[: start + header]:
+        del rows[line]
+    if not rows:
         raise ValueError("it has a header but no rows")
-    return start + header, first if header else [""] * width
+
+    names = first if header else [""] * width
+    heading, width, gaps = GAP.join(names), len(names), len(names) - 1
+    for line in [n for n, row in rows.items() if row.count(GAP) != gaps or row == heading]:
+        cells = rows[line].split(GAP)
+        if rows[line] == heading:
+            raise ValueError(f"line {line} repeats the header; remove it")
+        if any(first[len(cells) :]) or "".join(cells[width:]).strip():
+            raise ValueError(
+                f"line {line} has {len(cells)} cells where line {top} has {width}; quote any cell "
+                "that holds the separator, and remove notes below the table"
+            )
+        rows[line] = GAP.join((cells + [""] * width)[:width])
+    return names, rows
 
 
-def _skip_titles(rows: list[list[str]], width: int, used: list[int], kinds: dict[int, str]) -> int:
-    """Titles and comments are rows that are narrower than the table and hold none of its data."""
-    filled = [sum(bool(cells[i]) for i in used if i < len(cells)) for cells in rows]
-    is_data = [any(kind_of(cells[i : i + 1]) != "text" for i in kinds) for cells in rows]
-    for n, cells in enumerate(rows[:-1]):
-        could_be_names = width <= len(cells) <= width + 1 and (is_data[n + 1] or not kinds)
-        if cells[0][:1] == "#" and not could_be_names:
-            filled[n], is_data[n] = 0, False
-        elif not is_data[n]:
-            # The header may lack a name, as above an index; but then data follow it directly.
-            follows = is_data[n + 1] if kinds else len(cells) == width and bool(cells[-1])
-            if filled[n] >= (max(len(used) - 1, 1 + bool(cells[0])) if follows else len(used)):
-                return n
-        elif filled[n] == len(used):
+def _skip_titles(head: list[list[str]], kinds: dict[int, str], width: int) -> int:
+    """Where the table starts: at a name for each column, or else at the first sign of data."""
+    typed, starts = [i for i in kinds if kinds[i] != "text"], []
+    is_data = [any(kind_of(cells[i : i + 1]) == kinds[i] for i in typed) for cells in head]
+    for n, cells in enumerate(head[:-1]):
+        is_above_data = is_data[n + 1] if typed else len(cells) >= width and bool(cells[-1])
+        if cells[0].startswith("#"):  # a comment, unless it is a header as NumPy writes it
+            if cells[0] == "#" and len(cells) > width and cells[-1]:
+                del cells[0]
+            cells[0] = re.sub(r"^# (?=\S+$)", "", cells[0])
+            if len(cells) < width or any(cells[width:]) or not is_above_data:
+                continue
+        filled = {i for i, cell in enumerate(cells[:width]) if cell}
+        # One name may be missing, as above an index; but then data follow directly.
+        lacks_one = is_above_data and len(kinds.keys() - filled) == 1 and filled - {0}
+        if not is_data[n] and (filled >= kinds.keys() or lacks_one):
+            return n
+        if is_data[n] or len(filled) > 1:
+            starts.append(n)
+        if filled >= kinds.keys():
             break
-    return next((n for n in range(len(rows)) if filled[n] >= min(len(used), 2) or is_data[n]), 0)
+    return starts[0] if starts else len(head) - 1
 
 
-def _is_header(
-    line: int, first: list[str], below: list[list[str]], kinds: dict[int, str], doubts: list[str]
-) -> bool:
-    unclear = ValueError(f"line {line} may be data or names; pass header=True or header=False")
+def _is_header(line: int, first: list[str], below: list[list[str]], kinds: dict[int, str]) -> bool:
+    """Names are not values of their columns' kinds, though numbers unlike those below may be."""
+    filled = [i for i, cell in enumerate(first) if cell.lower() not in BLANKS]
+    typed = [i for i in filled if kinds.get(i, "text") != "text"]
+    values = [i for i in typed if kind_of([first[i]]) == kinds[i]]
     recurs = [any(row[i] == cell for row in below) for i, cell in enumerate(first)]
-    cells = {i: first[i] for i in kinds if i < len(first) and first[i].lower() not in BLANKS}
-    values = {i: cell for i, cell in cells.items() if kind_of([cell]) == kinds[i]}
-    if not kinds and all(recurs):  # there is only text to go by
-        raise unclear
-    if not values or len(values) < len(cells):
-        names = [cell for i, cell in cells.items() if i not in values and cell[0].isalpha()]
-        if values and len(names) < len(cells) / 2:
-            raise unclear
-        return True
-    numbers = {i: as_number(cell) for i, cell in values.items() if kinds[i] == "number"}
-    listed, steps = list(numbers.values()), np.diff(list(numbers.values()))
-    if all(map(str.isdecimal, values.values())):
-        counts_up = len(listed) > 2 and listed == list(range(len(listed)))
-        if counts_up or all(1900 <= number <= 2100 for number in listed):
-            raise unclear
 
     def stands_out(i: int) -> bool:
-        column = [row[i] for row in below if kind_of([row[i]]) == "number"]
-        marked = {bool(re.search("[.,]", cell)) for cell in column}
-        found = [as_number(cell) for cell in column]
+        cells = [row[i] for row in below if decimal_marks(row[i])]
+        found = list(map(as_number, cells))
         return len(found) > 1 and (
-            bool(re.search("[.,]", first[i])) not in marked
-            or abs(numbers[i] - np.mean(found)) > 5 * np.ptp(found)
+            all(("." in cell) != ("." in first[i]) for cell in cells)
+            or abs(as_number(first[i]) - np.mean(found)) > 5 * np.ptp(found)
         )
 
-    # Numbers that are names, such as wavelengths, are unlike those below them, and run in order.
-    if len(numbers) < 2 or any(recurs) or not all(map(stands_out, numbers)):
-        return False
-    header = len(first) > 2 and bool((steps > 0).all() or (steps < 0).all())
-    reading = "the columns' names" if header else "data, though unlike the rest"
-    doubts.append(f"line {line} is read as {reading}; if wrong, pass header={not header}")
-    return header
-
-
-def without_totals(
-    table: pd.DataFrame, columns: list[Column], totals: bool | None, doubts: list[str]
-) -> pd.DataFrame:
-    """Rows are left out if they have a total's label, or none, and their numbers bear that out."""
-    named, hinted = np.zeros((2, len(table)), bool)
-    for column in columns:
-        words = "".join(column.cells).lower()
-        if not any(label in words for label in ("total", "sum", "gesamt", *_AVERAGES)):
-            continue
-        labels = [cell.lower().rstrip(":") for cell in column.cells]
-        is_named = np.array([label in TOTALS for label in labels])
-        final = column.codes[-1]
-        is_named[final] |= labels[final] in _AVERAGES and final not in column.codes[:-1]
-        named |= is_named[column.codes]
-        hinted |= np.array(["total" in label for label in labels])[column.codes]
-    values = table.select_dtypes("number").to_numpy(float, na_value=0)
-    unlabelled, last = table.iloc[:, 0].isna().to_numpy(), table.index == table.index[-1]
-    families = (named | hinted, 2), (named, 2), (unlabelled, 3)
-    proven = [rows for rows, fewest in families if _add_up(values, rows, fewest)]
-    rows = proven[0] if proven else named | (last & _add_up(values, last, 5))
-    if totals or not rows.any():
-        return table[~rows] if rows.any() else table
-    lines = ", ".join(map(str, table.index[rows][:5])) + ", ..." * int(rows.sum() > 5)
-    if proven:
-        doubts.append(f"totals are left out (line {lines}); if they are data, pass totals=False")
-        return table[~rows]
-    doubt = f"line {lines} looks like a total; pass totals=True to leave it out, or totals=False"
-    is_label = unlabelled[-1] or str(table.iloc[-1, 0]).lower().rstrip(":") in {*TOTALS, *_AVERAGES}
-    if len(table) > 2 and is_label and (named == last).all():
-        raise ValueError(doubt)
-    doubts.append(f"{doubt}. It is kept")
-    return table
-
-
-def _add_up(values: np.ndarray, rows: np.ndarray, fewest: int) -> bool:
-    """Whether most of ``rows`` hold sums: of all other rows above, or of those since the last."""
-    positions = np.flatnonzero(rows)
-    if not len(positions) or positions[-1] + 1 - len(positions) < fewest:
-        return False
-    stated, parts = values[rows], np.where(rows[:, None], 0, values)[: positions[-1] + 1]
-    starts = np.r_[0, positions[:-1] + 1]
-    sums, largest = np.add.reduceat(parts, starts), np.maximum.reduceat(abs(parts), starts)
-    is_sum = np.isclose(stated, [sums, sums.cumsum(0)], 1e-3, 0).any(0) & (abs(stated) > largest)
-    needed = np.count_nonzero(stated, 1) / 2 + (fewest > 2) / 4  # with no label, over half
-    return bool(np.mean(is_sum.any(1) & (is_sum.sum(1) >= needed)) >= 0.5)
+    if not values:
+        unclear = not typed and all(recurs)
+    elif values != typed:
+        unclear = 2 * sum(first[i][0].isalpha() for i in typed) < len(typed)
+    else:  # such as years, positions or wavelengths
+        listed = [first[i] for i in values]
+        unclear = all(re.fullmatch(r"(19|20)\d\d", cell) for cell in listed)
+        unclear |= len(listed) > 2 and listed == list(map(str, range(len(listed))))
+        numbers = [i for i in values if kinds[i] == "number"]
+        unclear |= len(numbers) > 1 and not any(recurs) and all(map(stands_out, numbers))
+    if unclear:
+        raise ValueError(f"line {line} may be data or names; pass header=True or header=False")
+    return not values or values != typed

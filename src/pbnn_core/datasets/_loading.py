@@ -1,7 +1,7 @@
 """Loading the catalogue's data sets by name."""
 
 import tomllib
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -24,13 +24,9 @@ def catalogue() -> pd.DataFrame:
         >>> catalogue().loc["concrete", ["rows", "licence", "bundled"]].tolist()
         [1030, 'CC BY 4.0', True]
     """
-    fields = ("rows", "about", "source", "credit", "licence")
-    rows = {
-        name: {field: entry[field] for field in fields}
-        | {"bundled": "url" not in entry["files"][0]}
-        for name, entry in _entries().items()
-    }
-    return pd.DataFrame(rows).T.rename_axis("name")
+    table = pd.DataFrame(_entries()).T.rename_axis("name")
+    table["bundled"] = ["url" not in files[0] for files in table["files"]]
+    return table[["rows", "about", "source", "credit", "licence", "bundled"]].astype(object)
 
 
 def load(name: str, *, as_frame: bool = False, part: str = "all") -> tuple[Any, Any]:
@@ -61,14 +57,9 @@ def load(name: str, *, as_frame: bool = False, part: str = "all") -> tuple[Any, 
         parts = [parts[part == "test"]]
     if as_frame and not isinstance(parts[0][0], pd.DataFrame):
         raise ValueError(f"as_frame is for tables, and {name} is a set of arrays")
-
-    def join(pieces: tuple[Any, ...]) -> Any:
-        if pieces[0] is None:
-            return None
-        return pd.concat(pieces, ignore_index=True) if as_frame else np.concatenate(pieces)
-
+    join: Any = partial(pd.concat, ignore_index=True) if as_frame else np.concatenate
     x, y = zip(*parts, strict=True)
-    return join(x), join(y)
+    return join(x), None if y[0] is None else join(y)
 
 
 def standard_splits(rows: int, count: int = 20) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -12,25 +12,13 @@ import pandas as pd
 Parts = list[tuple[Any, Any]]
 
 
-def table(
-    paths: list[Path],
-    sep: str = ",",
-    header: bool = True,
-    target: int = -1,
-    columns: int | None = None,
-) -> Parts:
-    frame = pd.read_csv(
-        paths[0],
-        sep=sep,
-        header=0 if header else None,
-        na_values="?",
-        skipinitialspace=True,
-        comment="|",
-    ).iloc[:, :columns]
-    if not header:
-        frame.columns = pd.Index([f"column_{i + 1}" for i in range(frame.shape[1])])
-    y = frame.pop(frame.columns[target])
-    return [(frame, y)]
+def table(paths: list[Path], target: int = -1, columns: int | None = None, **layout: Any) -> Parts:
+    """With ``header=False`` the columns are numbered; ``sep`` is that of pandas."""
+    has_header = layout.pop("header", True)
+    layout |= {"na_values": "?", "skipinitialspace": True, "comment": "|"}
+    frame = pd.read_csv(paths[0], header=0 if has_header else None, **layout).iloc[:, :columns]
+    frame = frame if has_header else frame.rename(columns=lambda i: f"column_{i + 1}")
+    return [(frame, frame.pop(frame.columns[target]))]
 
 
 def adult(paths: list[Path]) -> Parts:
