@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import pbnn_core as pb
-from pbnn_core.datasets import _locate, _loading
+from pbnn_core.datasets import _loading, _locate
 
 CONTENT = b"a,b\n1,2\n3,4\n"
 PART = CONTENT[:8]  # a valid table too

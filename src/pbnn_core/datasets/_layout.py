@@ -73,7 +73,7 @@ def _separator(text: str) -> str:
     lines = [line.strip(" ") for line in text[:100_000].split("\n")[:200]]
     agreeing, numeric = {}, {}
     for sep in "\t;|, ":
-        rows = list(filter(None, csv.reader(lines, delimiter=sep, skipinitialspace=True)))[::-1]
+        rows = list(filter(any, csv.reader(lines, delimiter=sep, skipinitialspace=True)))[::-1]
         if rows and (width := mode(map(len, rows))) > 1:
             agreeing[sep] = sum(len(cells) == width for cells in rows)
             numeric[sep] = np.mean([kind_of([c]) == "number" for row in rows[:9] for c in row[:20]])
@@ -126,7 +126,9 @@ def split_header(rows: Rows, header: bool | None) -> tuple[list[str], Rows]:
     """The header's cells, which are blank if there is none, and the rows of data, equally wide."""
     if not rows:
         raise ValueError("it is empty")
-    size = min(4 + 2000 // len(rows[max(rows)].split(GAP)), 200)  # fewer rows of a wide table
+    size = min(
+        4 + 2000 // len(rows[next(reversed(rows))].split(GAP)), 200
+    )  # fewer if they are wide
     lines = list(islice(rows, 40 + size))
     head = [list(map(tidy, rows[line].split(GAP))) for line in lines]
     width = mode(map(len, reversed(head)))

@@ -45,9 +45,9 @@ def read_table(
 
     The layout is detected. Titles above the header, dashes right below it, empty rows and empty
     unnamed columns are skipped. Thousands separators and currency signs are dropped, and ``5%`` is
-    0.05. Codes with leading zeros stay text. Times with a zone become UTC, and two-digit years run
-    from 1940 to 2039. Where a file can be read in two ways, or a cell does not fit its column, a
-    ``ValueError`` names the line and the option that settles it.
+    0.05. Whole numbers with leading zeros stay text. Times with a zone become UTC, and two-digit
+    years run from 1940 to 2039. Where a file can be read in two ways, or a cell does not fit its
+    column, a ``ValueError`` names the line and the option that settles it.
 
     Args:
         path: The file. Its content decides the format, not its name.
@@ -138,8 +138,8 @@ def _read(given: Any, earlier: Conventions) -> tuple[pd.DataFrame, dict[str, Any
     blank = table.columns[table.isna().all()]
     table = table.drop(columns=blank.difference(header))
     found = {column.name: column.kind for column in columns} | dict.fromkeys(blank)
-    kinds = {name: found.get(name, "number") for name in table.columns}
-    return table, {"kinds": kinds, "orders": orders, "decimal": decimal, "sep": sep}
+    held = {name: found.get(name, "number") for name in table.columns}
+    return table, {"kinds": held, "orders": orders, "decimal": decimal, "sep": sep}
 
 
 def _parse(rows: Rows, names: list[str], kinds: Any, given: Any) -> tuple[pd.DataFrame, set[str]]:
@@ -181,7 +181,8 @@ def _totals(table: pd.DataFrame, rows: Rows, columns: list[Column], given: Any) 
     lines, values = np.fromiter(rows, int), table.select_dtypes("number").fillna(0).to_numpy(float)
     found, subtotals = np.zeros((2, len(rows)), bool)
     for column in columns:
-        if re.search("total|sum|gesamt", "".join(column.cells.tolist()).lower()):
+        words = "".join(column.cells.tolist()).lower()
+        if "total" in words or "sum" in words or "gesamt" in words:
             labels = column.cells.str.lower().str.rstrip(":")
             found |= labels.isin(TOTALS).to_numpy()[column.codes]
             subtotals |= labels.str.contains("total").to_numpy()[column.codes]
