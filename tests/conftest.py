@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
@@ -5,6 +7,13 @@ from hypothesis import settings
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    if config.getoption("nbval", False):  # its kernels then show the digests of named sweeps
+        from tools import store
+
+        os.environ.update(store.hook())
 
 
 def pytest_collectstart(collector):

@@ -176,6 +176,7 @@ def pretend_gpu(runtime=None):
         "mem_get_info": (2**34, 2**34),
         "current_device": 0,
         "get_device_name": "pretend",
+        "get_device_capability": (8, 0),
     }
     answers |= dict.fromkeys(["init", "set_device", "current_stream"])
     cuda = {name: lambda *_, answer=answer: answer for name, answer in answers.items()}

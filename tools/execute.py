@@ -18,6 +18,7 @@ from nbclient.exceptions import DeadKernelError
 
 from tools import findings, notebooks
 from tools.options import Chapter, Interrupted, Refused
+from tools.store import hook
 
 
 @contextlib.contextmanager
@@ -68,7 +69,7 @@ def execute(
         raise Refused(f"{chapter.name} has no parameter {', '.join(sorted(unknown))}")
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     resume = chapter.unfinished(parameters.get("profile", ""))
-    variables = {
+    variables = hook() | {
         "PBNN_JOBS": str(jobs),
         "PBNN_SCHEDULER": scheduler,
         "PBNN_RESUME": str(resume),

@@ -13,7 +13,7 @@ import torch
 
 import pbnn_core as pb
 from pbnn_core.report import COLORS
-from pbnn_core.runs import _store
+from tools import store
 from tools.options import ROOT, read
 
 RECORD = Path("book/results/explorable/fits.json")
@@ -96,12 +96,12 @@ def quick_digest() -> str:
     finally:
         torch.set_default_dtype(usual)
     points = [{"points": torch.cat(pair, 1).numpy()} for pair in data]
-    return _store.digest([rows, points])  # type: ignore[list-item]
+    return store.digest([rows, points])  # type: ignore[list-item]
 
 
 def is_current(root: Path) -> bool:
-    stored = _store.read(root / RECORD)
-    return stored is not None and stored[0]["key"] == _store.key(fits, RUNS, quick_digest())
+    stored = store.read(root / RECORD)
+    return stored is not None and stored[0]["key"] == store.key(fits, RUNS, quick_digest())
 
 
 def write_script(root: Path) -> None:
@@ -110,7 +110,7 @@ def write_script(root: Path) -> None:
     def rounded(values: Any) -> list[Any]:
         return list(np.asarray(values, dtype=float).round(2).tolist())
 
-    if not (stored := _store.read(root / RECORD)):
+    if not (stored := store.read(root / RECORD)):
         return
     functions = {}
     for function, rows in zip(pb.datasets.TOY_NAMES, stored[1], strict=True):
@@ -140,8 +140,9 @@ def write_script(root: Path) -> None:
 
 def main() -> None:
     options = read(os.environ, ROOT)
-    store = {"folder": str(ROOT / RECORD.parent), "quick": {RECORD.stem: quick_digest()}}
-    os.environ["PBNN_STORE"] = json.dumps(store | {"device": "cpu", "fresh": options.fresh})
+    kept = {"folder": str(ROOT / RECORD.parent), "quick": {RECORD.stem: quick_digest()}}
+    os.environ.update(store.hook())
+    os.environ["PBNN_STORE"] = json.dumps(kept | {"device": "cpu", "fresh": options.fresh})
     resume, jobs = ROOT / "_build" / "resume" / "explorable", options.jobs or joblib.cpu_count()
     pb.runs.sweep(fits, RUNS, name=RECORD.stem, jobs=jobs, resume=resume)
     shutil.rmtree(resume, ignore_errors=True)

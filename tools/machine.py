@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import joblib
 import torch
 
-from pbnn_core.runs import _cluster
+from pbnn_core.runs import _workers
 from pbnn_core.runs._profile import device_named
 from tools import notebooks
 from tools.options import Chapter, Options, Refused
@@ -25,7 +25,7 @@ def device(options: Options) -> str:
 def check_scheduler(options: Options) -> None:
     if options.scheduler:
         try:
-            _cluster.connect(options.scheduler).close()
+            _workers.connect(options.scheduler).close()
         except (ConnectionError, ImportError) as error:
             raise Refused(error) from None
 

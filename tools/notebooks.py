@@ -9,8 +9,8 @@ from typing import Any
 import jupytext
 import nbformat
 
-from pbnn_core._display import HIDDEN
 from pbnn_core._files import write_atomically
+from pbnn_core.report._outputs import HIDDEN
 from tools.options import Chapter, Refused
 
 Notebook = Any

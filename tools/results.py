@@ -4,21 +4,20 @@ import ast
 from collections.abc import Iterable
 from typing import Any
 
-from pbnn_core.runs import _store
-from tools import ledger, machine, notebooks
+from tools import ledger, machine, notebooks, store
 from tools.notebooks import Notebook
 from tools.options import Chapter
 
 
 def digests(notebook: Notebook) -> dict[str, str]:
     """Of each named sweep that the notebook ran."""
-    found = notebooks.glued(notebook, _store.PREFIX)
+    found = notebooks.glued(notebook, store.PREFIX)
     return {name: ast.literal_eval(text) for name, text in found.items()}
 
 
 def _records(chapter: Chapter) -> dict[str, dict[str, Any]]:
     """Those whose files are whole."""
-    found = {path.stem: _store.read(path) for path in sorted(chapter.results.glob("*.json"))}
+    found = {path.stem: store.read(path) for path in sorted(chapter.results.glob("*.json"))}
     return {name: stored[0] for name, stored in found.items() if stored}
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pbnn_core import datasets
 from pbnn_core._files import check_writable
-from pbnn_core.runs._source import package_hash
+from pbnn_core.runs._fingerprint import package_hash
 from tools import machine, notebooks
 from tools.notebooks import Notebook
 from tools.options import Chapter, Interrupted, Options, Refused

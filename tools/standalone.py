@@ -8,7 +8,7 @@ from pathlib import Path
 
 import nbformat
 
-from pbnn_core._display import HIDDEN
+from pbnn_core.report._outputs import HIDDEN
 from tools import machine, notebooks
 from tools.notebooks import Notebook
 from tools.options import ROOT, Chapter

@@ -16,3 +16,8 @@ class Stopwatch:
         if torch.cuda.is_initialized():
             return time.monotonic() - self._clock
         return time.process_time() - self._processor
+
+
+this_process = Stopwatch()
+other_processes: list[float] = []  # the seconds that they spent on this one's results
+reused: list[str] = []  # a line for each experiment that was computed earlier, wholly or in part

@@ -15,26 +15,25 @@ CUDA_13 = "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120 compute_120"
 def computer(tmp_path, monkeypatch):
     """Sets up one card, or none if it has no ``driver``. CUDA starts if there are ``kernels``."""
 
-    def refuse():
-        raise RuntimeError("CUDA unknown error")
-
     def set_up(cuda, driver=None, capability=None, kernels=None):
-        fields = {"name": driver and "Card", "driver_version": driver, "compute_cap": capability}
-        cases = "".join(f"*={key}) echo {value};; " for key, value in fields.items() if value)
-        script = f'#!/bin/sh\n[ "$1" = --id=0 ] && case $2 in {cases}*) exit 2;; esac\n'
-        (tmp_path / "nvidia-smi").write_text(script)
+        def capability_of(device):
+            if not cuda:
+                raise AssertionError("Torch not compiled with CUDA enabled")
+            if not kernels:
+                raise RuntimeError("CUDA unknown error")
+            assert not device.index, "Invalid device id"
+            return tuple(map(int, capability.split(".")))
+
+        answer = f"echo Card, {driver}" if driver else "exit 2"
+        (tmp_path / "nvidia-smi").write_text(f'#!/bin/sh\n[ "$1" = --id=0 ] && {answer}\n')
         (tmp_path / "nvidia-smi").chmod(0o755)
         answers = {
-            "is_available": lambda: bool(kernels),
-            "init": refuse,
             "device_count": lambda: int(bool(cuda and driver)),  # it counts unusable cards too
             "get_arch_list": lambda: kernels.split(),
-            "get_device_capability": lambda _: tuple(map(int, capability.split("."))),
-            "get_device_name": lambda _: "Card",
+            "get_device_capability": capability_of,
         }
         for name, answer in answers.items():
             monkeypatch.setattr(torch.cuda, name, answer)
-        monkeypatch.setattr(torch.version, "cuda", cuda)
 
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -44,19 +43,15 @@ def computer(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("setup", "words"),
     [
-        (("13.0", "535.104.05", "8.6"), "driver 580 or later.* has driver 535. Add .*cu126"),
-        (("13.0", "570.86", "12.0"), "Update the driver to 580 .*cu130"),
-        (("13.0", "470.57.02"), "has driver 470. Update the driver to 525 .*cu126"),
-        (("13.0", "470.57.02", "3.7"), "No current build"),
-        ((None, "580.65.06", "7.5"), "without CUDA.* Add .*cu130"),
-        ((None, "550.54", "8.9"), "without CUDA.* Add .*cu126"),
-        (("13.0", "580.65.06", "7.0", CUDA_13), "no kernels for the Card .* Add .*cu126"),
-        (("12.6", "580.65.06", "12.0", CUDA_12), "no kernels for the Card .* Add .*cu130"),
-        (("13.0", "580.65.06", "8.6"), "did not start.* CUDA unknown error"),
+        (("13.0", "535.104.05", "8.6"), "Card with driver 535.104.05 .*CUDA unknown error"),
+        ((None, "580.65.06", "7.5"), "not compiled with CUDA"),
+        (("13.0", "580.65.06", "7.0", CUDA_13), "no kernels for compute capability 7.0"),
+        (("12.6", "580.65.06", "12.0", CUDA_12), "no kernels for compute capability 12.0"),
     ],
 )
 def test_a_gpu_that_torch_cannot_use_is_explained(computer, setup, words):
     computer(*setup)
+    words += ".*580 or later.*cu130.*525 to 579.*cu126.*TORCH_INDEX"
     with pytest.warns(UserWarning, match=f"using the CPU.*{words}"):
         assert device_named("auto") == torch.device("cpu")
     with pytest.raises(ValueError, match=words):

@@ -3,6 +3,7 @@ import importlib
 import logging
 import os
 import signal
+import subprocess
 import sys
 import threading
 
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 import pbnn_core as pb
-from pbnn_core.runs import _source
+from pbnn_core.runs import _fingerprint
 
 
 def test_results_do_not_depend_on_the_workers_or_the_other_runs(float64):
@@ -42,6 +43,44 @@ def test_a_run_is_reused_only_while_code_settings_data_and_device_are_the_same(t
 
     assert runs() and not runs()
     assert runs(helper="x + 2") and runs(data=2.0) and runs(size=2) and runs(device="cuda")
+
+
+SCRIPT = """
+import dataclasses, enum, functools, os, pathlib, re, typing
+import numpy as np, pandas as pd, torch
+import pbnn_core as pb
+
+@dataclasses.dataclass
+class Options:
+    names: frozenset = frozenset("abcdef")
+
+    @functools.cached_property
+    def count(self):
+        return len(self.names)
+
+class Point(typing.NamedTuple):
+    x: float
+
+torch.manual_seed(0)
+table = pd.DataFrame({"a": np.arange(3), "b": list("xyz")})
+model = pb.PartialBayes(lambda: pb.mlp(1, 3, 1), seed=0)
+held = Point(1), enum.Enum("Kind", "a b").a, torch.Generator(), re.compile("a"), np.sqrt
+
+def work(size, seed):
+    print("ran", table, model, held, pathlib.Path(os.sep), torch.nn.functional.relu)
+    return {"y": Options().count * (size in {"small", "large", "other"})}
+
+pb.runs.sweep(work, {"size": ["small"]}, resume="kept")
+"""
+
+
+def test_a_run_is_reused_by_another_process(tmp_path):
+    def runs(name):
+        (tmp_path / name).write_text(SCRIPT)
+        command = [sys.executable, "-W", "error::UserWarning", name]
+        return "ran" in subprocess.check_output(command, cwd=tmp_path, text=True)
+
+    assert runs("first.py") and not runs("second.py")
 
 
 def test_a_failure_names_its_settings_and_spares_the_rest(tmp_path):
@@ -206,9 +245,9 @@ def test_a_folder_that_cannot_be_written_is_refused_before_any_run(tmp_path):
 def test_the_hash_of_the_package_sees_code_and_no_comment(tmp_path, monkeypatch):
     def package_hash(text):
         (tmp_path / "module.py").write_text(text)
-        return _source.package_hash.__wrapped__()
+        return _fingerprint.package_hash.__wrapped__()
 
-    monkeypatch.setattr(_source, "__file__", str(tmp_path / "runs" / "_source.py"))
+    monkeypatch.setattr(_fingerprint, "__file__", str(tmp_path / "runs" / "_fingerprint.py"))
     assert package_hash("x = 1") == package_hash('"""Text."""\nx =  1  # more')
     assert package_hash("x = 1") not in {package_hash(f"x = {v}") for v in (2, 1.0, True, 0)}
 

@@ -14,7 +14,7 @@ from distributed import LocalCluster
 
 import pbnn_core as pb
 from pbnn_core import _checkpoint
-from pbnn_core.runs import _cluster
+from pbnn_core.runs import _workers
 from tools.options import ROOT
 
 pytestmark = pytest.mark.site
@@ -76,13 +76,13 @@ def test_a_failed_run_is_named_and_the_finished_ones_are_kept(address, tmp_path)
 
 
 def test_a_worker_with_other_code_is_refused(address, monkeypatch):
-    monkeypatch.setattr(_cluster, "package_hash", lambda: "another")
+    monkeypatch.setattr(_workers, "package_hash", lambda: "another")
     with pytest.raises(RuntimeError, match="a worker has other pbnn_core code"):
         pb.runs.sweep(lambda seed: {}, {}, scheduler=address)
 
 
 def test_a_scheduler_that_does_not_answer_is_named(monkeypatch):
-    monkeypatch.setattr(_cluster, "_CONNECT_TIMEOUT", 1)
+    monkeypatch.setattr(_workers, "_CONNECT_TIMEOUT", 1)
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
@@ -98,7 +98,7 @@ def test_a_chapter_on_the_cluster_gives_its_baseline(address):
         "assert executed.cells == notebooks.read(chapter.baseline).cells"
     )
     environment = os.environ | {"CHAPTERS": "13", "SCHEDULER": address}
-    with _cluster.connect(address) as client:
+    with _workers.connect(address) as client:
         before = client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
         subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=environment, check=True)
         assert client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks) > before

@@ -11,7 +11,7 @@ import pandas as pd
 from scipy import stats
 
 from pbnn_core import _checks
-from pbnn_core._display import show
+from pbnn_core.report._outputs import show
 from pbnn_core.runs import Run
 
 

@@ -1,17 +1,36 @@
 """Handing results to a page. In a plain script, tables print and glue does nothing."""
 
 import base64
+import builtins
 import html
 import io
+import platform
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import torch
 from PIL import Image
 
-from pbnn_core._display import show
-from pbnn_core.runs import Run, _costs
+from pbnn_core import _stopwatch
+from pbnn_core.runs import Run
+
+HIDDEN = "application/papermill.record/"
+
+
+def show(visible: dict[str, str], name: str = "", hidden: dict[str, str] | None = None) -> bool:
+    """Each maps MIME types to content. False in a plain script, where nothing is shown.
+
+    Jupyter ignores what is ``hidden``. MyST-NB's glue and the book's tools find it by its ``name``.
+    """
+    if not hasattr(builtins, "get_ipython"):  # which IPython defines while a cell runs
+        return False
+    from IPython.display import publish_display_data
+
+    data = visible | {HIDDEN + kind: content for kind, content in (hidden or {}).items()}
+    publish_display_data(data, {"scrapbook": {"name": name, "mime_prefix": HIDDEN}} if name else {})
+    return True
 
 
 def glue(name: str, value: Any, spec: str = "") -> None:
@@ -83,8 +102,17 @@ def provenance(run: Run) -> None:
         >>> provenance(Run("full", torch.device("cpu"), seed=0))  # doctest: +ELLIPSIS
         profile full, seed 0, device cpu ...
     """
-    print(f"profile {run.profile}, seed {run.seed}, device {_costs.hardware(run.device)}")
-    print(_costs.versions())
-    print(f"computing time: {_costs.total():.0f} s")
-    for line in _costs.reused:
+    print(f"profile {run.profile}, seed {run.seed}, device {hardware(run.device)}")
+    print(versions())
+    print(f"computing time: {_stopwatch.this_process() + sum(_stopwatch.other_processes):.0f} s")
+    for line in _stopwatch.reused:
         print(f"  {line}")
+
+
+def hardware(device: torch.device) -> str:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    return f"{device} ({name})"
+
+
+def versions() -> str:
+    return f"Python {platform.python_version()}, torch {torch.__version__}, NumPy {np.__version__}"

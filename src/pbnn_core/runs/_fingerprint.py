@@ -1,260 +1,128 @@
-"""Hashes of a value that follow its functions into all the code and values that they refer to."""
+"""A hash of a value that follows its functions into all the code and values that they refer to."""
 
-import contextlib
 import dis
 import functools
+import gc
 import hashlib
 import inspect
 import io
+import pickle
 import sys
 import threading
-import types
-import uuid
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-import numpy as np
-import pandas as pd
 import torch
 
-from pbnn_core.runs import _source
-
-_PACKAGE = __name__.partition(".")[0]
 _WITHOUT_VALUE = (io.IOBase, type(threading.Lock()), type(threading.RLock()), threading.local)
 
 
-def exact(value: Any, function: Any) -> str:
-    """Equal only if ``value`` will behave the same, for resuming a sweep of ``function``.
-
-    It covers this package, the user's own modules, and the versions of installed libraries. It
-    cannot see files that the code reads.
-    """
-    try:
-        return _hash((_Exact(function)(value), _source.package_hash()))
-    except (TypeError, RecursionError) as error:
-        warnings.warn(
-            f"finished runs will not be reused: the sweep refers to something that cannot be "
-            f"compared ({error})",
-            stacklevel=2,
-        )
-        return uuid.uuid4().hex
+def fingerprint(value: Any, home: str = "") -> str:
+    """It covers the user's modules, which include the package ``home`` even if that is installed,
+    and the versions of libraries. It ignores comments, docstrings, file names and line numbers."""
+    digest = hashlib.sha256()
+    _Describer(SimpleNamespace(write=digest.update), home).dump(value)
+    return digest.hexdigest()[:20]
 
 
-def portable(value: Any, function: Any) -> str:
-    """The same on every machine, device and Python, and blind to what is inside libraries and
-    this package: the key of an experiment's own code and settings."""
-    return _hash(_Portable(function)(value))
+@functools.cache
+def package_hash() -> str:
+    """Of all of this package's code, and of torch's version."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    modules = [compile(path.read_bytes(), path, "exec", optimize=2) for path in files]
+    return fingerprint((modules, str(torch.__version__)))
 
 
-def rounded(values: Any, digits: int) -> str:
-    """Two weighted sums that stand for an array of floats. Processors differ in the last bits, and
-    among many rounded numbers one would sooner or later round the other way."""
-    values = np.asarray(values, dtype=float)
-    finite = np.isfinite(values).ravel()
-    weights = 1 + np.arange(values.size) * np.sqrt(2) % 1
-    terms = (weights * values.ravel())[finite]
-    size = np.abs(terms).sum()
-    balance = round(terms.sum() / size, digits) + 0.0 if size else 0.0
-    return f"{values.shape} {size:.{digits}e} {balance} {_hash(finite.tobytes())}"
+class _Describer(pickle.Pickler):
+    """Pickle, but with the content of what it would only name, and with no addresses."""
+
+    def __init__(self, file: Any, home: str) -> None:
+        super().__init__(file)
+        self._home = home.partition(".")[0]
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) is str:  # or it would matter whether two equal strings are one object
+            return ascii(value).encode()
+        return sorted(value, key=repr) if isinstance(value, set | frozenset) else None
+
+    def reducer_override(self, value: Any) -> Any:
+        parts = None if value is list else self._parts(value)
+        return NotImplemented if parts is None else (list, (), parts)  # a state may hold a cycle
+
+    def _parts(self, value: Any) -> Any:
+        match value:
+            case torch.Tensor():
+                flat = torch.zeros(0) if value.is_meta else value.detach().cpu().to_dense().ravel()
+                content = hashlib.sha256(flat.clone().view(torch.uint8).numpy().data).digest()
+                return value.dtype, value.device, value.shape, value.requires_grad, content
+            case CodeType():
+                return _outline(value)
+            case FunctionType():
+                source = self._library(value.__globals__) or (vars(value), [*_referred_to(value)])
+                defaults = value.__defaults__, value.__kwdefaults__
+                return source, value.__code__, defaults, value.__closure__
+            case ModuleType():
+                return self._library(vars(value)) or _attributes(value)
+            case type():
+                if library := self._library(getattr(inspect.getmodule(value), "__dict__", {})):
+                    return library, value.__qualname__
+                return value.__bases__, _attributes(value)
+            case MethodType():
+                return value.__func__, value.__self__
+            case property():
+                return value.fget, value.fset
+            case CellType():
+                return gc.get_referents(value)  # none, if its variable has no value yet
+            case staticmethod() | classmethod():
+                return [value.__func__]
+        if "__wrapped__" in getattr(value, "__dict__", ()):  # a cache, say, which pickles by name
+            return type(value), vars(value)
+        return [type(value)] if isinstance(value, _WITHOUT_VALUE) else None
+
+    def _library(self, module: dict[str, Any]) -> tuple[str, str] | None:
+        """The name and version of the module with these globals, unless it is the user's."""
+        package = (name := module.get("__name__", "")).partition(".")[0]
+        folders = Path(module.get("__file__") or "").parts
+        is_installed = package != self._home and {"site-packages", "dist-packages"} & {*folders}
+        if is_installed or package == "pbnn_core" or package in sys.stdlib_module_names:
+            return name, str(getattr(__import__(package), "__version__", ""))
+        return None
 
 
-def _hash(description: Any) -> str:
-    content = description if isinstance(description, bytes) else ascii(description).encode()
-    return hashlib.sha256(content).hexdigest()[:20]
+def _steps(code: CodeType) -> list[dis.Instruction]:
+    return [s for s in dis.get_instructions(code) if s.opname not in ("NOP", "EXTENDED_ARG")]
 
 
-class _Exact:
-    """Calling it describes a value in plain data, free of addresses, files and line numbers."""
-
-    def __init__(self, function: Any) -> None:
-        home = getattr(getattr(function, "func", function), "__module__", None)
-        self._home = str(home).partition(".")[0]
-        self._seen: dict[int, tuple[int, Any]] = {}  # the value is held, lest its id be reused
-
-    def __call__(self, value: Any) -> Any:
-        if value is None or isinstance(value, str | bytes | int | complex | range):
-            return repr(value)
-        if isinstance(value, float | np.generic | np.ndarray | torch.Tensor | torch.device):
-            return self._numbers(value)
-        if type(value) in (tuple, types.MappingProxyType):
-            return [self(item) for item in (value if type(value) is tuple else value.items())]
-        if isinstance(value, set | frozenset):
-            return sorted(ascii(self(item)) for item in sorted(value, key=repr))
-        if id(value) in self._seen:
-            return "as number", self._seen[id(value)][0]
-        self._seen[id(value)] = len(self._seen), value
-        return self._compound(value)
-
-    def _compound(self, value: Any) -> Any:
-        if type(value) in (list, dict):
-            return type(value).__name__, self(
-                tuple(value.items() if type(value) is dict else value)
-            )
-        if isinstance(value, pd.DataFrame | pd.Series):
-            table = pd.DataFrame(value)
-            columns = (column.to_numpy() for _, column in table.items())
-            return self((type(value), table.index.to_numpy(), table.columns.to_numpy(), *columns))
-        if isinstance(value, types.ModuleType):
-            if self._is_library(value.__name__):
-                return self._library(value.__name__, "")
-            return self(_own_attributes(value))
-        if isinstance(value, type):
-            if self._is_library(value.__module__):
-                return self._library(value.__module__, value.__qualname__)
-            return self((value.__bases__, _own_attributes(value)))
-        if isinstance(value, types.FunctionType):
-            return self._function(value)
-        if isinstance(value, types.MethodType):
-            return self((value.__func__, value.__self__))
-        if isinstance(value, property):
-            return self((value.fget, value.fset))
-        if isinstance(value, functools.cached_property):
-            return self(value.func)
-        if isinstance(value, (*_WITHOUT_VALUE, types.GetSetDescriptorType)):
-            return type(value).__name__
-        is_wrapper = "__wrapped__" in getattr(value, "__dict__", ())
-        if isinstance(value, staticmethod | classmethod) or (
-            is_wrapper and self._is_library(type(value).__module__)  # a cache, say
-        ):
-            return self(value.__wrapped__)
-        return self._instance(value)
-
-    def _instance(self, value: Any) -> Any:
-        """By what pickle would save of it."""
-        try:
-            parts = value.__reduce_ex__(4)
-        except Exception as error:
-            if not getattr(value, "__dict__", None):
-                raise TypeError(f"a {type(value).__name__}: {error}") from None
-            parts = type(value), vars(value)
-        if isinstance(parts, str):
-            return parts
-        return self(tuple(tuple(p) if isinstance(p, Iterator) else p for p in parts))
-
-    def _function(self, function: types.FunctionType) -> Any:
-        enclosed = []
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # not yet assigned
-                enclosed.append(cell.cell_contents)
-        module = function.__globals__.get("__name__", "")
-        if self._is_library(module):
-            if function.__code__.co_name == "<lambda>":  # its name does not say which it is
-                enclosed.append(self._code(function.__code__, []))
-            return self._library(module, function.__qualname__), self(tuple(enclosed))
-        instructions = list(_instructions(function.__code__))
-        loads = [step for step in instructions if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
-        loads.sort(key=_place)  # the order of the source, which no version of Python changes
-        names = [n for n in dict.fromkeys(s.argval for s in loads) if n in function.__globals__]
-        used = tuple(function.__globals__[name] for name in names)
-        imported = tuple(self._imported(function, instructions))
-        defaults = function.__defaults__, function.__kwdefaults__
-        return self._code(function.__code__, names), self((defaults, used, imported, *enclosed))
-
-    def _imported(
-        self, function: types.FunctionType, instructions: list[dis.Instruction]
-    ) -> Iterator[Any]:
-        """The user's own modules that a function imports in its body."""
-        for position, instruction in enumerate(instructions):
-            if instruction.opname != "IMPORT_NAME":
-                continue
-            level, names = (earlier.argval for earlier in instructions[position - 2 : position])
-            try:
-                module = __import__(instruction.argval, function.__globals__, {}, names, level)
-            except ImportError:  # the function may never get there
-                continue
-            yield module
-
-    def _is_library(self, module: str) -> bool:
-        top = module.partition(".")[0]
-        if top == _PACKAGE or top in sys.stdlib_module_names:
-            return True
-        folders = Path(getattr(sys.modules.get(top), "__file__", None) or "").parts
-        return top != self._home and bool({"site-packages", "dist-packages"} & set(folders))
-
-    def _library(self, module: str, name: str) -> Any:
-        return (
-            module,
-            name,
-            str(getattr(sys.modules.get(module.partition(".")[0]), "__version__", "")),
-        )
-
-    def _code(self, code: types.CodeType, global_names: list[str]) -> Any:
-        """The bytecode, since a file may have been edited after it was imported."""
-        steps = [
-            (step.opname, None if isinstance(step.argval, types.CodeType) else self(step.argval))
-            for step in _instructions(code)
-            if step.opname != "KW_NAMES"
-        ]
-        nested = [
-            step.argval for step in _instructions(code) if isinstance(step.argval, types.CodeType)
-        ]
-        return steps, [self._outline(each) for each in (code, *nested)]
-
-    def _outline(self, code: types.CodeType) -> Any:
-        """What the instructions do not show: the signature, and the keywords of calls."""
-        counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
-        stars = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
-        keywords = [
-            code.co_consts[s.arg or 0] for s in dis.get_instructions(code) if s.opname == "KW_NAMES"
-        ]
-        return code.co_varnames, counts, stars, keywords, code.co_exceptiontable
-
-    def _numbers(self, value: Any) -> Any:
-        if isinstance(value, float | torch.device):
-            return repr(value)
-        if isinstance(value, torch.Tensor):
-            kind = str(value.dtype), str(value.device), tuple(value.shape), value.requires_grad
-            if value.is_meta:
-                return kind
-            flat = value.detach().cpu().to_dense().resolve_conj().contiguous().view(-1)
-            return kind, _hash(flat.clone().view(torch.uint8).numpy().tobytes())
-        if value.dtype.hasobject:
-            return value.shape, self(tuple(value.flat))
-        return str(value.dtype), value.shape, _hash(value.tobytes())
+def _outline(code: CodeType) -> Any:
+    """From the bytecode, since a file may have been edited after it was imported."""
+    steps = [
+        (step.opname, code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval)
+        for step in _steps(code)
+    ]
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
+    stars = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    return steps, code.co_varnames, counts, stars, code.co_exceptiontable
 
 
-class _Portable(_Exact):
-    def _library(self, module: str, name: str) -> Any:
-        return name or module
-
-    def _code(self, code: types.CodeType, global_names: list[str]) -> Any:
-        if code.co_filename == "<string>":  # generated, as a dataclass's methods are
-            return code.co_name
-        return _source.syntax(code, global_names)
-
-    def _instance(self, value: Any) -> Any:
-        if type(value).__module__.partition(".")[0] == _PACKAGE:  # private names may change
-            return self((type(value), *vars(value).values()))
-        return super()._instance(value)
-
-    def _numbers(self, value: Any) -> Any:
-        if isinstance(value, torch.device) or getattr(value, "is_meta", False):
-            return "device"
-        if isinstance(value, float):
-            return f"{value:.12g}"
-        array = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
-        return rounded(array, 5) if array.dtype.kind == "f" else super()._numbers(array)
+def _referred_to(function: FunctionType, code: CodeType | None = None) -> Iterator[Any]:
+    """The globals that a function reads, and the modules that it imports in its body."""
+    steps, space = _steps(code or function.__code__), function.__globals__
+    for i, step in enumerate(steps):
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            yield space.get(step.argval)
+        elif isinstance(step.argval, CodeType):
+            yield from _referred_to(function, step.argval)
+        elif step.opname == "IMPORT_NAME":
+            with suppress(ImportError):  # the function may never get there
+                yield __import__(step.argval, space, {}, steps[i - 1].argval, steps[i - 2].argval)
 
 
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    """Of a function and of those nested in it."""
-    for instruction in dis.get_instructions(code):
-        if instruction.opname not in ("NOP", "EXTENDED_ARG"):
-            yield instruction
-        if isinstance(instruction.argval, types.CodeType):
-            yield from _instructions(instruction.argval)
-
-
-def _place(instruction: dis.Instruction) -> tuple[int, int]:
-    at = instruction.positions
-    return (at.lineno or 0, at.col_offset or 0) if at else (0, 0)
-
-
-def _own_attributes(namespace: Any) -> Mapping[str, Any]:
-    return {
-        name: value
-        for name, value in vars(namespace).items()
-        if isinstance(value, types.FunctionType) or not name.startswith(("__", "_abc"))
-    }
+def _attributes(owner: ModuleType | type) -> list[tuple[str, Any]]:
+    return [
+        (name, value)
+        for name, value in vars(owner).items()
+        if isinstance(value, FunctionType) or not name.startswith(("__", "_abc"))
+    ]

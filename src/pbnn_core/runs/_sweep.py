@@ -1,11 +1,11 @@
 """One function over a grid of settings and seeds."""
 
-import functools
 import itertools
 import os
 import pickle
-import re
+import pkgutil
 import shutil
+import uuid
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,10 +14,10 @@ from typing import Any
 import pandas as pd
 import torch
 
-from pbnn_core import _checks, _progress
+from pbnn_core import _checks, _progress, _stopwatch
 from pbnn_core._files import check_writable, write_atomically
-from pbnn_core._stopwatch import Stopwatch
-from pbnn_core.runs import _cluster, _costs, _fingerprint, _store, _workers
+from pbnn_core.runs import _workers
+from pbnn_core.runs._fingerprint import fingerprint, package_hash
 from pbnn_core.runs._workers import Outcome, Rows
 
 Grid = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
@@ -74,29 +74,39 @@ def sweep(
         0  1  2     0    3
         1  5  0     7    5
     """
-    stopwatch, settings = Stopwatch(), _combinations(grid, seeds)
+    stopwatch, settings = _stopwatch.Stopwatch(), _combinations(grid, seeds)
     jobs = _checks.count("jobs", int(os.environ.get("PBNN_JOBS") or 1) if jobs is None else jobs)
-    if name is not None and not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name):
-        raise ValueError(f"name must consist of lower-case letters, digits, - and _; got {name!r}")
-    entry = _store.entry(name, function, settings) if name else None
-    if entry is None or not entry.is_current():
-        outcomes = _compute(
-            function,
-            settings,
-            jobs=jobs,
-            scheduler=scheduler or os.environ.get("PBNN_SCHEDULER"),
-            folder=resume or os.environ.get("PBNN_RESUME"),
-            label=name or getattr(function, "__name__", "sweep"),
-            progress=progress,
-        )
-        results, seconds = [o.rows for o in outcomes], sum(o.seconds for o in outcomes)
-        if entry:
-            entry.save(results, seconds)
-    if entry:  # also just after saving, so that a page shows exactly what is stored
-        results, seconds = entry.load()
-    if name:
-        _store.show_digest(name, results, timings)
-    _costs.add(seconds - stopwatch())
+    scheduler = scheduler or os.environ.get("PBNN_SCHEDULER")
+    label = name or getattr(function, "__name__", "sweep")
+
+    def compute() -> tuple[list[Rows], float]:
+        """Each run's rows, and the computing time of all."""
+        paths = _paths(function, settings, resume or os.environ.get("PBNN_RESUME"))
+        done = {i: outcome for i, path in enumerate(paths) if (outcome := _load(path))}
+        if done:
+            earlier = sum(seconds for _, seconds in done.values())
+            _stopwatch.reused.append(f"{label}: {earlier:.0f} s of it before an interruption")
+        tasks = {i: (each, paths[i]) for i, each in enumerate(settings) if i not in done}
+        failures = []
+        with _progress.bar(len(tasks), label, show=progress) as bar:
+            for i, outcome in _workers.outcomes(function, tasks, jobs, scheduler):
+                if isinstance(outcome, str):
+                    failures.append((settings[i], outcome))
+                else:
+                    done[i] = outcome
+                    _save(paths[i], outcome)
+                bar.update()
+        if failures:
+            listed = "\n".join(f"  {each}: {trace.splitlines()[-1]}" for each, trace in failures)
+            count = f"{len(failures)} of {len(settings)}"
+            raise RuntimeError(f"{count} runs failed:\n{listed}\n\n{failures[0][1]}")
+        return [done[i][0] for i in sorted(done)], sum(seconds for _, seconds in done.values())
+
+    if name is not None and (hook := os.environ.get("PBNN_SWEEP_HOOK")):  # the book's store
+        results, seconds = pkgutil.resolve_name(hook)(name, function, settings, timings, compute)
+    else:
+        results, seconds = compute()
+    _stopwatch.other_processes.append(seconds - stopwatch())
     runs = zip(settings, results, strict=True)
     return pd.DataFrame([each | row for each, rows in runs for row in rows])
 
@@ -127,69 +137,40 @@ def _listed(name: str, values: Any) -> list[Any]:
     return listed
 
 
-def _compute(
-    function: Callable[..., Any],
-    settings: Rows,
-    *,
-    jobs: int,
-    scheduler: str | None,
-    folder: str | os.PathLike[str] | None,
-    label: str,
-    progress: bool,
-) -> list[Outcome]:
-    dtype = torch.get_default_dtype()
-    run_folders: dict[int, Path] = {}  # each holds checkpoints; the outcome is beside it
-    if folder:
-        check_writable(folder)
-        code = _fingerprint.exact((function, dtype), function)
-        for i, each in enumerate(settings):
-            run_folders[i] = Path(folder, _fingerprint.exact((code, each), function)).absolute()
-    done = {
-        i: outcome
-        for i, run_folder in run_folders.items()
-        if (outcome := _load_outcome(run_folder))
-    }
-    if done:
-        seconds = sum(outcome.seconds for outcome in done.values())
-        _costs.reused.append(f"{label}: {seconds:.0f} s of it before an interruption")
-    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-    work = functools.partial(_workers.run, function, dtype, gpu)
-    tasks = {i: (each, run_folders.get(i)) for i, each in enumerate(settings) if i not in done}
-    if scheduler:
-        outcomes = _cluster.results(scheduler, work, tasks)
-    else:
-        outcomes = _workers.results(jobs, work, tasks)
-    failures = []
-    with _progress.bar(len(tasks), label, show=progress) as bar:
-        for i, result in outcomes:
-            if isinstance(result, str):
-                failures.append((settings[i], result))
-            else:
-                done[i] = result
-                if folder:
-                    _save_outcome(run_folders[i], result)
-            bar.update()
-    if failures:
-        listed = "\n".join(f"  {each}: {trace.splitlines()[-1]}" for each, trace in failures)
-        raise RuntimeError(
-            f"{len(failures)} of {len(settings)} runs failed:\n{listed}\n\n{failures[0][1]}"
-        )
-    return [done[i] for i in range(len(settings))]
+def _paths(function: Callable[..., Any], settings: Rows, folder: Any) -> list[Path | None]:
+    """For each run the folder of its checkpoints. Its outcome is kept beside that."""
+    if not folder:
+        return [None] * len(settings)
+    check_writable(folder)
+    home = str(getattr(getattr(function, "func", function), "__module__", ""))
+
+    def key(value: Any) -> str:
+        try:
+            return fingerprint(value, home)
+        except Exception as error:  # what pickle raises depends on the object
+            problem = f"the sweep refers to something that cannot be compared ({error})"
+            warnings.warn(f"finished runs will not be reused: {problem}", stacklevel=2)
+            return uuid.uuid4().hex
+
+    code = key((function, torch.get_default_dtype(), package_hash()))
+    return [Path(folder, key((code, each))).absolute() for each in settings]
 
 
-def _load_outcome(run_folder: Path) -> Outcome | None:
-    path = run_folder.with_suffix(".pickle")
-    try:
-        return Outcome(*pickle.loads(path.read_bytes())) if path.is_file() else None
-    except Exception:  # what pickle raises depends on where the file breaks off
-        warnings.warn(f"{path} is damaged; its run is computed again", stacklevel=2)
+def _load(path: Path | None) -> Outcome | None:
+    if not path or not (file := path.with_suffix(".pickle")).is_file():
         return None
-
-
-def _save_outcome(run_folder: Path, outcome: Outcome) -> None:
     try:
-        write_atomically(run_folder.with_suffix(".pickle"), pickle.dumps(tuple(outcome)))
+        rows, seconds = pickle.loads(file.read_bytes())
+    except Exception:  # what pickle raises depends on where the file breaks off
+        warnings.warn(f"{file} is damaged; its run is computed again", stacklevel=2)
+        return None
+    return rows, seconds
+
+
+def _save(path: Path | None, outcome: Outcome) -> None:
+    try:
+        if path:
+            write_atomically(path.with_suffix(".pickle"), pickle.dumps(outcome))
+            shutil.rmtree(path, ignore_errors=True)
     except (OSError, pickle.PicklingError, TypeError, AttributeError) as error:
         warnings.warn(f"a finished run was not saved for resuming: {error}", stacklevel=2)
-    else:
-        shutil.rmtree(run_folder, ignore_errors=True)

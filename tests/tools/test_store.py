@@ -10,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pbnn_core as pb
-from pbnn_core.runs import _columns, _costs, _fingerprint, _store
+from pbnn_core import _stopwatch
+from tools import columns, keys
+from tools import store as stored_results
 
 SCRIPT = """
 import dataclasses, torch
@@ -33,6 +35,12 @@ def work(size, seed):
 
 table = pb.runs.sweep(work, {"size": [1, 2]}, name="demo")
 """
+
+
+@pytest.fixture(autouse=True)
+def _hooked(monkeypatch):
+    for name, value in stored_results.hook().items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture
@@ -91,10 +99,10 @@ def test_other_quick_results_fresh_and_an_altered_file_recompute(computes, store
 def test_a_page_reports_the_time_of_what_it_reused(computes, tmp_path, capsys, monkeypatch):
     record = json.loads((tmp_path / "demo.json").read_text())
     (tmp_path / "demo.json").write_text(json.dumps(record | {"seconds": 5000}))
-    monkeypatch.setattr(_costs, "_other_processes", [])
-    monkeypatch.setattr(_costs, "reused", [])
-    monkeypatch.setattr(_costs, "_this_process", lambda: 100)
-    monkeypatch.setattr("pbnn_core.runs._sweep.Stopwatch", lambda: lambda: 1)
+    monkeypatch.setattr(_stopwatch, "other_processes", [])
+    monkeypatch.setattr(_stopwatch, "reused", [])
+    monkeypatch.setattr(_stopwatch, "this_process", lambda: 100)
+    monkeypatch.setattr(_stopwatch, "Stopwatch", lambda: lambda: 1)
     assert not computes()
     pb.report.provenance(pb.runs.start("full", "cpu"))
     assert "computing time: 5099 s\n  demo: 5000 s of it stored" in capsys.readouterr().out
@@ -108,7 +116,7 @@ def test_stored_results_are_those_of_a_plain_sweep(store, monkeypatch):
 
     options = {"grid": {"widths": [(), (3, 4)]}, "seeds": [0, 1], "name": "demo"}
     stored = pb.runs.sweep(work, **options)
-    monkeypatch.delenv("PBNN_STORE")
+    monkeypatch.delenv("PBNN_SWEEP_HOOK")
     plain = pb.runs.sweep(work, **options)
     pd.testing.assert_frame_equal(stored.fillna(-1), plain.fillna(-1), check_exact=True)
 
@@ -116,13 +124,13 @@ def test_stored_results_are_those_of_a_plain_sweep(store, monkeypatch):
 @given(st.lists(st.floats(width=32) | st.floats(), min_size=1))
 def test_floats_return_to_the_last_bit(values):
     results = [[{"y": value} for value in values]]
-    (rows,) = _columns.read(*_columns.write([{"seed": 0}], results), [len(values)])
+    (rows,) = columns.read(*columns.write([{"seed": 0}], results), [len(values)])
     np.testing.assert_array_equal([row["y"] for row in rows], values)
 
 
 def test_a_digest_sees_small_changes_and_neither_rounding_nor_timings():
     def digest(y, seconds=1.0):
-        return _store.digest([[{"y": value, "t": seconds} for value in y]], timings=["t"])
+        return stored_results.digest([[{"y": value, "t": seconds} for value in y]], timings=["t"])
 
     y = np.random.default_rng(0).normal(size=2000)
     assert digest(y) == digest(y * (1 + 1e-13), seconds=2.0)
@@ -134,7 +142,7 @@ def test_a_key_is_the_same_in_every_python_and_on_every_machine():
     def work(size, seed):
         return {"y": [np.sqrt(part * size) for part in (1, 2.5)], "text": f"{size:.1f}"}
 
-    assert _fingerprint.portable((work, [{"size": 0.1}]), work) == "2ce9e2e0c20c75c4b691"
+    assert keys.portable((work, [{"size": 0.1}]), work) == "2ce9e2e0c20c75c4b691"
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pbnn_core.runs._workers import Rows
-
+Rows = list[dict[str, Any]]
 _READERS: dict[str, Callable[[str], Any]] = {
     "text": str,
     "boolean": "True".__eq__,
