@@ -2,8 +2,8 @@
 
 A key has two parts. ``code`` covers the experiment's own code and settings. ``quick`` is a digest
 of what the experiment gives at a tiny size, and so covers the behaviour of all that it calls.
-``sweep`` hands each named sweep to :func:`named_sweep` wherever :func:`hook` has set the
-environment, which is in the runner's kernels and in nbval's.
+
+In the runner's kernels and in nbval's, ``sweep`` hands each named sweep to :func:`named_sweep`.
 Only ``make publish`` turns the store on, through ``PBNN_STORE``: JSON with the ``folder``, the
 ``quick`` digests by name, the ``device``, and ``fresh``, which recomputes everything.
 """

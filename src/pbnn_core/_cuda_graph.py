@@ -26,7 +26,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 FEWEST_CALLS = 200  # a shorter loop would not earn back its capture and its checks
 _WARM_UP, _FIRST_CHECKS, _CHECK_EVERY = 3, 3, 1000
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
-_OPAQUE = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
 #: Their code keeps no state between steps, other than in the instances of their classes.
 _LIBRARIES = {"pbnn_core", "torch", "numpy", "scipy", "sklearn", *sys.stdlib_module_names}
 
@@ -93,8 +92,10 @@ class _Graphed:
     """Called like ``step``. A checked call is replayed, undone and then made eagerly, so that
     after a fault the run goes on from where an eager one would be."""
 
+    _state: "_State"  # from the second call on
+
     def __init__(self, step: Callable[..., Any], device: torch.device) -> None:
-        self._step, self._device = step, device
+        self._step, self._device, self._usual_call = step, device, ""
         self._calls, self._unchecked, self._is_eager = 0, 0, False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -129,9 +130,9 @@ class _Graphed:
             raise ValueError(f"{changed} changed between calls")
         autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
         signature = repr((_map(_signature, arguments), torch.is_grad_enabled(), autocast))
-        if self._calls and signature != self._signature:
+        if self._calls and signature != self._usual_call:
             return False
-        self._calls, self._signature = self._calls + 1, signature
+        self._calls, self._usual_call = self._calls + 1, signature
         if self._calls == 2:  # the first call has made the lazy state, such as Adam's
             self._state = _State(self._step, self._device)
         if self._calls == _WARM_UP + 1:
@@ -208,7 +209,7 @@ class _State:
 
     def _watch(self, value: Any) -> list[Any]:
         """Start to watch what ``value`` holds, and give that, to be watched in turn."""
-        if isinstance(value, _OPAQUE):
+        if isinstance(value, (Iterator, random.Random, np.random.Generator, np.random.RandomState)):
             raise ValueError(f"it holds a {type(value).__name__}, whose state is hidden")
         if isinstance(value, FunctionType):
             self._globals += (named := list(_globals_named(value.__code__, value.__globals__)))

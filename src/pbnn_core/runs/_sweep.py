@@ -82,7 +82,7 @@ def sweep(
     def compute() -> tuple[list[Rows], float]:
         """Each run's rows, and the computing time of all."""
         paths = _paths(function, settings, resume or os.environ.get("PBNN_RESUME"))
-        done = {i: outcome for i, path in enumerate(paths) if (outcome := _load(path))}
+        done = {i: kept for i, path in enumerate(paths) if (kept := _load(path))}
         if done:
             earlier = sum(seconds for _, seconds in done.values())
             _stopwatch.reused.append(f"{label}: {earlier:.0f} s of it before an interruption")
@@ -102,7 +102,7 @@ def sweep(
             raise RuntimeError(f"{count} runs failed:\n{listed}\n\n{failures[0][1]}")
         return [done[i][0] for i in sorted(done)], sum(seconds for _, seconds in done.values())
 
-    if name is not None and (hook := os.environ.get("PBNN_SWEEP_HOOK")):  # the book's store
+    if name is not None and (hook := os.environ.get("PBNN_SWEEP_HOOK")):  # tools/store.py sets it
         results, seconds = pkgutil.resolve_name(hook)(name, function, settings, timings, compute)
     else:
         results, seconds = compute()
