@@ -8,7 +8,6 @@ import torch
 from torch.testing import assert_close
 
 import pbnn_core as pb
-from pbnn_core.datasets._locate import BUNDLE
 from pbnn_core.metrics import ReferencePosterior
 from tools.options import ROOT
 
@@ -16,7 +15,7 @@ STORED = ROOT / "book/results/18_what_a_small_posterior_buys/references"
 
 
 def test_the_bundled_file_is_the_chapters():
-    bundled = (BUNDLE / "reference_posteriors.npz").read_bytes()
+    bundled = (pb.datasets.BUNDLE / "reference_posteriors.npz").read_bytes()
     assert bundled == STORED.with_suffix(".npz").read_bytes(), "copy the chapter's to data/"
 
 

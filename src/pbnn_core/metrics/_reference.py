@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pbnn_core import _checks
+from pbnn_core import _checks, datasets
 from pbnn_core.metrics._distances import wasserstein_distance
 from pbnn_core.models.likelihoods import GaussianLikelihood
 from pbnn_core.models.networks import mlp
@@ -48,12 +48,10 @@ class ReferencePosterior:
     def load(cls, function: str, seed: int = 0) -> Self:
         """One of the 15 that ship with the package. ``function`` is ``"f1"``, ``"f2"`` or
         ``"f3"``, and ``seed``, from 0 to 4, picks the noise of the data."""
-        from pbnn_core.datasets._locate import BUNDLE  # not at the top, since it loads pandas
-
         _checks.one_of("function", function, _FUNCTIONS)
         _checks.one_of("seed", _checks.count("seed", seed, minimum=0), range(_SEEDS))
         number, dtype = _FUNCTIONS.index(function) * _SEEDS + seed, torch.get_default_dtype()
-        with np.load(BUNDLE / "reference_posteriors.npz") as stored:
+        with np.load(datasets.BUNDLE / "reference_posteriors.npz") as stored:
             return cls(*(torch.tensor(stored[f.name][number], dtype=dtype) for f in fields(cls)))
 
     @staticmethod
