@@ -1,5 +1,6 @@
 """Replaying a step as a CUDA graph, for as long as that is seen to equal calling it."""
 
+import dis
 import functools
 import gc
 import math
@@ -27,7 +28,7 @@ FEWEST_CALLS = 200  # a shorter loop would not earn back its capture and its che
 _WARM_UP, _FIRST_CHECKS, _CHECK_EVERY = 3, 3, 1000
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 #: Their code keeps no state between steps, other than in the instances of their classes.
-_LIBRARIES = {"pbnn_core", "torch", "numpy", "scipy", "sklearn", *sys.stdlib_module_names}
+_LIBRARIES = {"pbnn_core", "torch", "numpy", "pandas", "scipy", "sklearn", *sys.stdlib_module_names}
 
 
 def graphed(step: Function, device: torch.device | str, calls: int | None = None) -> Function:
@@ -357,8 +358,9 @@ def _tensors(nest: Any) -> list[Tensor]:
 def _globals_named(code: CodeType, space: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
     """It follows the user's modules too, as in ``settings.beta``."""
     spaces = [] if _is_library(space.get("__name__")) else [space]
+    loaded = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
     for each in spaces:  # which grows
-        for name in filter(each.__contains__, code.co_names):
+        for name in filter(each.__contains__, loaded if each is space else code.co_names):
             yield each, name
             if isinstance(module := each[name], ModuleType) and not _is_library(module.__name__):
                 spaces += [vars(module)] if vars(module) not in spaces else []

@@ -231,6 +231,12 @@ def test_a_number_among_the_arguments_is_not_frozen(against_eager):
     assert against_eager(work) == (9, [])
 
 
+def test_a_global_that_is_named_like_an_attribute_is_not_watched(against_eager):
+    rebind = late(lambda state: globals().update(weight=object()))
+    globals().update(weight=iter([]))
+    assert against_eager(loop(lambda state: state.weight, rebind)) == (STEPS, [])
+
+
 def test_many_loops_with_one_fault_warn_once(against_eager):
     _, messages = against_eager(lambda device: [loop(count)(device) for _ in range(3)])
     assert len(messages) == 1
