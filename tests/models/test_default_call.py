@@ -15,8 +15,9 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import pbnn_core as pb
 from pbnn_core import metrics
 from pbnn_core.models import batches
+from pbnn_core.models.inferring import held_out
 from pbnn_core.models.likelihoods import SkewedLikelihood, with_member_axis
-from pbnn_core.models.training import held_out, methods
+from pbnn_core.models.training import plan
 
 #: Options of fit that lead a small problem to each method.
 METHODS = {"sampling": {"steps": 600}, "held out": {"steps": 300, "batch_size": 64}}
@@ -208,7 +209,7 @@ def test_a_variational_call_stays_mean_field_and_gets_its_noise(model, options):
 
 
 def test_size_chooses_the_method_once(monkeypatch):
-    monkeypatch.setattr(methods, "SAMPLED_ROWS", 100)
+    monkeypatch.setattr(plan, "SAMPLED_ROWS", 100)
     small, large = fitted(X[:100], Y[:100], steps=5), fitted(X, Y, steps=5)
     pb.fit(small, X, Y, steps=5), pb.fit(large, X[:50], Y[:50], steps=5)
     assert [each.inferred["method"] for each in (small, large)] == ["sampling", "held out"]

@@ -85,7 +85,7 @@ def test_members_with_their_own_data_train_as_they_would_alone(case, batch_size,
 
 @pytest.mark.parametrize("members", [1, 5])
 def test_the_fast_path_with_own_data_equals_autograd(members, monkeypatch):
-    monkeypatch.setattr("pbnn_core.models.training.fused_mlp._BLOCK", 130)  # several blocks
+    monkeypatch.setattr("pbnn_core.models._fused_mlp._BLOCK", 130)  # several blocks
     fast = pb.PartialBayes(
         tanh, fraction=0.4, members=members, inference="mean_field", initial_std=0.3
     )

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pbnn_core as pb
-from pbnn_core.models.training import fused_force
+from pbnn_core.models.posteriors.log_posterior import LogPosterior
 
 SHORT = {"chains": 2, "draws": 4, "warmup": 0, "steps": 5, "step_size": 0.01, "seed": 0}
 
@@ -32,9 +32,9 @@ def test_the_draws_are_those_of_autograd(monkeypatch, sampler, std, centre):
         model.condition(x, y, **SHORT, **options)
         return model.weight_posterior.deviations.T.clone()
 
-    made, make = [], fused_force.force
+    made, make = [], LogPosterior.force
     monkeypatch.setattr(
-        fused_force, "force", lambda *a, **k: made.append(make(*a, **k)) or made[-1]
+        LogPosterior, "force", lambda *a, **k: made.append(make(*a, **k)) or made[-1]
     )
     fast = draws()
     assert made[0] is not None and not torch.equal(fast[0], fast[-1])

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import pbnn_core as pb
-from pbnn_core.models import _conditioning
 from pbnn_core.models._batched import jacobian
+from pbnn_core.models.posteriors import curvature
 
 #: Each is drawn as ``[members or 1, size]``.
 UNITS = {
@@ -83,6 +83,6 @@ def test_the_posterior_and_its_variances_are_those_of_the_general_route(float64,
 def test_a_classifiers_random_direction_has_the_fisher_information():
     probs = torch.tensor([0.1, 0.2, 0.7])
     logits = probs.log().expand(20_000, 3)
-    (direction,) = _conditioning.random_direction(logits, torch.manual_seed(0))
+    (direction,) = curvature.random_direction(logits, torch.manual_seed(0))
     expected = probs.diag() - probs.outer(probs)
     assert_close(direction.T @ direction / 20_000, expected, atol=0.005, rtol=0)

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pbnn_core as pb
 from pbnn_core.models._batched import jacobian
+from pbnn_core.models.inferring import importance
 from pbnn_core.models.posteriors import laplace
-from pbnn_core.models.selection import importance
 
 NOISE, PRIOR = 0.5, 0.8
 

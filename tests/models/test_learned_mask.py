@@ -127,10 +127,10 @@ def test_fixed_points_keep_their_values():
 def test_a_step_of_selection_never_waits_for_the_device():
     x = X.to("meta")
     model, gates = selection(pb.LearnedMask(x, x, batch_size=5), x, x, "meta")
-    step = Step(model, gates, dataset_size=20, samples=1, seed=0)
+    step = Step(model, gates, torch.optim.Adam(model.parameters()), 0, dataset_size=20, samples=1)
     step((x, x, None))
     with NoWaiting():
-        assert step((x, x, None)).is_meta
+        assert all(term.is_meta for term in step((x, x, None)).values())
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils import data
 
 import pbnn_core as pb
-from pbnn_core.models.selection import rules
+from pbnn_core.models import selection
 
 pytestmark = pytest.mark.filterwarnings("ignore:the chains have not mixed")
 SHORT = {"chains": 2, "draws": 4, "warmup": 2, "steps": 2, "seed": 0, "progress": False}
@@ -163,7 +163,7 @@ def test_a_rescaled_prior_stands_for_the_named_layers_alone():
 @given(st.lists(st.integers(-2, 2), min_size=1, max_size=12), st.data())
 def test_the_highest_scores_are_those_of_a_stable_sort(scores, data):
     count = data.draw(st.integers(0, len(scores)))
-    chosen = rules._highest(torch.tensor(scores).float(), count).nonzero()[:, 0].tolist()
+    chosen = selection._highest(torch.tensor(scores).float(), count).nonzero()[:, 0].tolist()
     assert chosen == sorted(sorted(range(len(scores)), key=lambda i: -scores[i])[:count])
 
 
@@ -209,8 +209,8 @@ def nudged(name):
         (lambda: {"network": nudged("body.0.weight")}, "another base network"),
         (lambda: {"network": nudged("norm.running_var")}, "another base network"),
         (lambda: {"prior_center": "start"}, "prior's centre"),
-        (lambda: {"members": 3}, "members.*: counts do not fit"),
-        (lambda: {"train_points": True}, "train_points: mean do not fit"),
+        (lambda: {"members": 3}, "counts must have shape.*number of members"),
+        (lambda: {"train_points": True}, "mean must have shape.*train_points"),
         (lambda: {"inference": "laplace"}, "posterior.root"),
         (lambda: {"likelihood": pb.GaussianLikelihood()}, "likelihood.log_scale"),
     ],

@@ -4,22 +4,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pbnn_core as pb
-from pbnn_core.models.training.early_stopping import Update
-from pbnn_core.models.training.soap import MEAN_DECAY, SQUARE_DECAY, Soap
+from pbnn_core.models.training.soap import MEAN_DECAY, SQUARE_DECAY, Soap, SoapOptimizer
 
 
 @pytest.fixture(scope="module")
 def rates():
     """Those of a fit of 9 steps with ``lr=3e-3``."""
 
-    def spy(update, batch, factor):
-        found.append(update.rates[0] * factor.item())
-        return call(update, batch, factor)
+    def spy(optimizer):
+        found.append(optimizer.rates[0] * optimizer.factor.item())
+        return call(optimizer)
 
-    found, call, x = [], Update.__call__, torch.linspace(-1, 1, 20)[:, None]
+    found, call, x = [], SoapOptimizer.step, torch.linspace(-1, 1, 20)[:, None]
     model = pb.PartialBayes(pb.mlp(1, 2, 1), prior=pb.GaussianPrior(1.0)).double()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Update, "__call__", spy)
+        patch.setattr(SoapOptimizer, "step", spy)
         pb.fit(model, x, x, steps=9, lr=3e-3)
     return found
 

@@ -88,8 +88,11 @@ def test_a_round_trip_is_exact_inside_another_module(train_points, inference):
         (lambda: nn.Linear(2, 1).state_dict(), "not the state of a PartialBayes"),
         (lambda: build(width=4).state_dict(), r"mean.0.weight must have shape \(2, 3, 2\)"),
         (lambda: build(members=3).state_dict(), "members first"),
-        (lambda: build(prior_center="start").state_dict(), "unexpected keys.*center"),
-        (lambda: build(likelihood=pb.GaussianLikelihood(1)).state_dict(), "lacks.*likelihood"),
+        (lambda: build(prior_center="start").state_dict(), "Unexpected key.*center"),
+        (
+            lambda: build(likelihood=pb.GaussianLikelihood(1)).state_dict(),
+            "Missing key.*likelihood",
+        ),
         (lambda: build().state_dict() | {"format_version": torch.tensor(99)}, "upgrade"),
     ],
 )

@@ -15,8 +15,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import pbnn_core as pb
+from pbnn_core.models import _fused_mlp as fused_mlp
 from pbnn_core.models._batched import layout
-from pbnn_core.models.training import fused_mlp
 
 pytestmark = pytest.mark.filterwarnings("ignore:the chains have not mixed", "ignore::FutureWarning")
 SHORT = {"chains": 2, "draws": 4, "warmup": 2, "steps": 2, "seed": 0, "progress": False}
@@ -261,7 +261,7 @@ def test_a_gradient_hook_of_the_network_reaches_bayesian_weights_among_fixed_poi
 )
 def test_a_hook_on_the_models_parameters_turns_the_hand_made_gradient_off(hook):
     model = pb.PartialBayes(pb.mlp(3, 4, 1, activation="tanh"), inference="mean_field")
-    assert fused_mlp.supports(model, X)
+    assert fused_mlp.serves(model, X)
     before = copy.deepcopy(model.state_dict())
     for parameter in model.parameters():
         hook(parameter)
@@ -272,9 +272,9 @@ def test_a_hook_on_the_models_parameters_turns_the_hand_made_gradient_off(hook):
 def test_a_global_hook_and_a_large_network_turn_it_off_too(monkeypatch):
     model = pb.PartialBayes(pb.mlp(3, 4, 1, activation="tanh"), inference="mean_field")
     with nn.modules.module.register_module_forward_hook(lambda module, given, out: 0 * out):
-        assert not fused_mlp.supports(model, X) and not model.predict(X).mean.any()
+        assert not fused_mlp.serves(model, X) and not model.predict(X).mean.any()
     monkeypatch.setattr(fused_mlp, "_MOST_WEIGHTS", 20)
-    assert not fused_mlp.supports(model, X)
+    assert not fused_mlp.serves(model, X)
 
 
 def test_a_global_backward_hook_reaches_a_plain_mlp():

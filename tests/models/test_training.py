@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 import pbnn_core as pb
-from pbnn_core.models.training import fused_mlp
+from pbnn_core.models import _fused_mlp as fused_mlp
 from pbnn_core.models.training.step import Step
 
 X = torch.linspace(-2, 2, 22)[:, None]
@@ -53,7 +53,7 @@ def test_the_cache_blocked_objective_equals_autograd(
     x, y = torch.randn(15, 2), torch.randn(15, outputs)
     weights = torch.rand(len(fractions), 15) if weighted else None
     options = {"steps": 4, "samples": samples, "batch_size": 9, "weights": weights, "seed": 1}
-    assert fused_mlp.supports(fast, x)
+    assert fused_mlp.serves(fast, x)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fused_mlp, "_BLOCK", block)
         one = pb.fit(fast, x, y, **options)
@@ -194,13 +194,14 @@ class NoWaiting(TorchDispatchMode):
     ],
 )
 def test_a_step_stays_on_its_device_and_repeats_the_same_calls(make):
-    step = Step(make().to("meta"), None, dataset_size=100, samples=3, seed=0)
+    optimizer = torch.optim.Adam((model := make().to("meta")).parameters())
+    step = Step(model, pb.PartialBayes.loss_terms, optimizer, 0, dataset_size=100, samples=3)
     batch = (X.to("meta"), Y.to("meta"), torch.ones(len(step.model), 22, device="meta"))
     step(batch)
     traces = [NoWaiting(), NoWaiting()]
     for trace in traces:
         with trace:
-            assert step(batch).is_meta
+            assert step(batch)["nll"].is_meta
     assert traces[0].calls == traces[1].calls
 
 

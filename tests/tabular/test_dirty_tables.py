@@ -8,7 +8,7 @@ from scipy import stats
 
 import pbnn_core as pb
 from pbnn_core import metrics
-from pbnn_core.models.training import held_out
+from pbnn_core.models.inferring import held_out
 from pbnn_core.tabular import _rows
 from pbnn_core.tabular._encoding import is_outlier
 

@@ -3,14 +3,14 @@ import pandas as pd
 import pytest
 
 import pbnn_core as pb
-from pbnn_core.models.training.early_stopping import Update
+from pbnn_core.models.training.step import Step
 
 SMALL = {"steps": 200, "members": 4, "hidden": (16,), "fraction": 0, "random_state": 0}
 
 
 def test_training_stops_once_the_held_out_rows_no_longer_gain(monkeypatch):
-    steps, update = [], Update.__call__
-    monkeypatch.setattr(Update, "__call__", lambda *a: steps.append(1) or update(*a))
+    steps, update = [], Step.__call__
+    monkeypatch.setattr(Step, "__call__", lambda *a: steps.append(1) or update(*a))
     noise = np.random.default_rng(0).normal(size=(100, 6))
     model = pb.PBNNRegressor(**SMALL | {"steps": 1000}).fit(noise[:, 1:], noise[:, 0])
     assert model.n_iter_ < len(steps) < 1000  # both lassos together could have taken 2,000

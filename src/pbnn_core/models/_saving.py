@@ -1,85 +1,164 @@
-"""The saved form of a PartialBayes: ``KIND.NAME`` tensors and a format version."""
+"""The two saved forms of a model: all of it, and what training has changed.
 
-from collections.abc import Mapping
+The API page describes both. A state has the lowest version of its format that holds it.
+"""
+
+import contextlib
+import hashlib
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
+from pbnn_core.models._batched import inputs
 from pbnn_core.models._batched.layout import Dense, Layout
-from pbnn_core.models.posteriors import Posterior
-from pbnn_core.models.posteriors.conditioned import Conditioned
+from pbnn_core.models.ensemble import Ensemble
+from pbnn_core.models.inferring import choices
 
-# Version 2 adds `posterior.NAME`, and 3 what was inferred. A state has the lowest that holds it.
-VERSION = 3
+State = dict[str, Tensor]
+_VERSIONS = {"format_version": 3, "bayesian_format_version": 2}
 _KINDS = ("mean", "std", "mask", "center", "buffer", "posterior")
+_CAUSES = "It has another base network, number of members, likelihood, inference or train_points"
 
 
 @torch.no_grad()
-def export(layout: Layout, posterior: Posterior, inferred: dict[str, Tensor]) -> dict[str, Tensor]:
-    dense = layout.dense()
-    dense["std"] = layout.scatter(posterior.std().double())
-    dense["posterior"] = {name: tensor.detach() for name, tensor in posterior.state().items()}
-    tensors = {f"{kind}.{name}": tensor for kind in _KINDS for name, tensor in dense[kind].items()}
-    version = VERSION if inferred else 2 if dense["posterior"] else 1
+def state(model: Ensemble) -> State:
+    """Without the likelihood, which saves and loads its own."""
+    layout, posterior, inferred = model.weight_layout, model.weight_posterior, choices.export(model)
+    dense = layout.dense() | {"std": layout.scatter(posterior.std().double())}
+    dense["posterior"] = posterior.state()
+    version = 3 if inferred else 2 if dense["posterior"] else 1
+    tensors = {f"{kind}.{name}": t.detach() for kind in _KINDS for name, t in dense[kind].items()}
     return {"format_version": torch.tensor(version)} | tensors | inferred
 
 
-def mismatch(state: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> str | None:
-    """Why a strict load must fail, if it must."""
-    if "format_version" not in state:
-        return "it has no format_version, so it is not the state of a PartialBayes"
-    if int(state["format_version"]) <= VERSION and state.keys() != own.keys():
-        return (
-            f"it lacks {sorted(own.keys() - state.keys())} and has the unexpected keys "
-            f"{sorted(state.keys() - own.keys())}"
-        )
-    return None
-
-
-def load(
-    given: Mapping[str, Tensor], own: dict[str, Tensor], layout: Layout, posterior: Posterior
-) -> None:
-    """``own`` is the receiving model's state, which stays where nothing is ``given``. A
-    ``ValueError`` leaves the model as it was."""
-    check_version(given.get("format_version", VERSION), VERSION)
-    if not any(key.partition(".")[0] in _KINDS for key in given.keys() & own.keys()):
-        return
-    dense = _checked(own | dict(given), own, layout.trainable, isinstance(posterior, Conditioned))
-    absent = sorted(key for key in own.keys() - given.keys() if key.startswith("posterior."))
-    if absent and not all(torch.equal(m, own[f"mask.{n}"]) for n, m in dense["mask"].items()):
-        raise ValueError(f"it has other masks, and so must have {absent} too")
+def load_state(model: Ensemble, given: State) -> Collection[str]:
+    """What is not ``given`` stays. Gives the keys that a whole state has."""
+    layout = model.weight_layout
+    if "format_version" in given:
+        _adopt(model, given, "format_version")
+    own = state(model)
+    new = {key: given.get(key, like).to(like) for key, like in own.items()}
+    _check(new, own, by_weight=("posterior.",))
+    dense = {kind: part(new, f"{kind}.") for kind in _KINDS}
+    for name, mask in dense["mask"].items():
+        if name not in layout.trainable and mask.any():
+            raise ValueError(f"mask.{name} marks weights that are frozen in this model")
+        absent = part(own, "posterior.").keys() - part(given, "posterior.").keys()
+        if absent and not mask.equal(own[f"mask.{name}"]):
+            raise ValueError(f"it has other masks, and so must have posterior.{min(absent)} too")
     layout.pack(dense | {"units": layout.units})
-    posterior.restore(layout.counts, layout.gather(layout.join(dense["std"])), dense["posterior"])
+    stds = layout.gather(layout.join(dense["std"]))
+    model.weight_posterior.restore(layout.counts, stds, dense["posterior"])
+    return own.keys()
 
 
-def check_version(version: Tensor | int, newest: int) -> None:
-    if int(version) > newest:
+@torch.no_grad()
+def bayesian_state(model: Ensemble, starting_buffers: Mapping[str, int]) -> State:
+    layout = model.weight_layout
+    dense = layout.dense(as_given=True)
+    changed = {
+        name: buffer
+        for name, buffer in dense["buffer"].items()
+        if any(inputs.checksum(own) != starting_buffers[name] for own in buffer)
+    }
+    masks = [dense["mask"][name].reshape(layout.members, -1) for name in layout.trainable]
+    places = torch.cat(masks, 1).nonzero()[:, 1]
+    found = _learned(model) | {f"buffer.{name}": buffer for name, buffer in changed.items()}
+    found["places"] = places.int() if layout.size < 2**31 else places
+    found["base"] = _digest(layout, dense, changed)
+    return {key: tensor.detach().clone() for key, tensor in found.items()}
+
+
+def _learned(model: Ensemble) -> State:
+    layout, posterior = model.weight_layout, model.weight_posterior
+    found = {"bayesian_format_version": torch.tensor(2 if model.inferred else 1)}
+    found |= {"counts": torch.tensor(layout.counts), "mean": layout.loc}
+    found |= {f"posterior.{name}": tensor for name, tensor in posterior.state().items()}
+    found |= {"std": posterior.std().double()} | choices.export(model)
+    return found | model.likelihood.state_dict(prefix="likelihood.")
+
+
+@torch.no_grad()
+def load_bayesian_state(model: Ensemble, given: Mapping[str, Tensor]) -> None:
+    layout = model.weight_layout
+    if not isinstance(given, Mapping) or "bayesian_format_version" not in given:
+        raise ValueError("it does not come from bayesian_state_dict")
+    _adopt(model, given, "bayesian_format_version")
+    given = {key: tensor.to(layout.loc.device) for key, tensor in given.items()}
+    dense, buffers = layout.dense(as_given=True), part(given, "buffer.")
+    own = _learned(model) | {"places": layout.index, "base": torch.empty(32)}
+    own |= {f"buffer.{name}": buffer for name, buffer in dense["buffer"].items() if name in buffers}
+    _check(given, own, ("posterior.", "places", "std", *["mean"] * (not layout.train_points)))
+    dense["mask"] |= _masks(layout, given["places"], given["counts"].tolist())
+    if not torch.equal(_digest(layout, dense, buffers), given["base"].cpu()):
         raise ValueError(
-            f"it has format version {int(version)} and this release reads up to {newest}; "
+            "it was saved from another base network: the weights that are not in it, the buffers "
+            "or the prior's centre differ. A layer that is newly made, such as a classifier's "
+            "head, needs the same torch.manual_seed as before"
+        )
+    dense["buffer"] |= {name: new.to(dense["buffer"][name]) for name, new in buffers.items()}
+    layout.pack(dense)
+    layout.loc.copy_(given["mean"])
+    model.weight_posterior.restore(layout.counts, given["std"], part(given, "posterior."))
+    model.likelihood.load_state_dict(part(given, "likelihood."))
+
+
+@contextlib.contextmanager
+def refusing(model: Ensemble, kind: type[Exception]) -> Iterator[None]:
+    """A state that is refused changes nothing."""
+    try:
+        with model.undone_on_error():
+            yield
+    except ValueError as error:
+        raise kind(f"cannot load this state: {error}") from None
+
+
+def part(tensors: Mapping[str, Tensor], prefix: str) -> State:
+    return {k.removeprefix(prefix): tensor for k, tensor in tensors.items() if k.startswith(prefix)}
+
+
+def _adopt(model: Ensemble, given: Mapping[str, Tensor], key: str) -> None:
+    if (version := int(given[key])) > _VERSIONS[key]:
+        raise ValueError(
+            f"it has format version {version} and this release reads up to {_VERSIONS[key]}; "
             "upgrade pbnn_core"
         )
+    choices.restore(model, given)
 
 
-def _checked(
-    state: Mapping[str, Tensor], own: dict[str, Tensor], trainable: list[str], conditioned: bool
-) -> Dense:
-    dense: Dense = {kind: {} for kind in _KINDS}
-    count = sum(int(state[key].count_nonzero()) for key in own if key.startswith("mask."))
+def _check(given: Mapping[str, Tensor], own: State, by_weight: tuple[str, ...]) -> None:
+    """The tensors ``by_weight`` follow the masks, so the posterior checks them."""
+    if odd := sorted(given.keys() ^ own.keys()):
+        raise ValueError(f"only one of it and this model has {', '.join(odd)}. {_CAUSES}")
     for key, like in own.items():
-        kind, _, name = key.partition(".")
-        shape, first = tuple(like.shape), "members"
-        if kind == "posterior":
-            others = state[key].shape[1:] if conditioned else shape[1:]  # it may have any draws
-            shape, first = (count, *others), "Bayesian weights"
-        if state[key].shape != shape:
-            raise ValueError(
-                f"{key} must have shape {shape}, {first} first; got {tuple(state[key].shape)}"
-            )
-        if kind in dense:  # the likelihood loads its own
-            dense[kind][name] = state[key].to(like)
-    for name, mask in dense["mask"].items():
-        if name not in trainable and mask.any():
-            raise ValueError(f"mask.{name} marks weights that are frozen in this model")
-        if not conditioned and not (dense["std"][name][mask] > 0).all():
-            raise ValueError(f"std.{name} must be positive wherever mask.{name} is true")
-    return dense
+        if given[key].shape != like.shape and not key.startswith((*by_weight, "inferred")):
+            shapes = f"{tuple(like.shape)}, members first; got {tuple(given[key].shape)}"
+            raise ValueError(f"{key} must have shape {shapes}. {_CAUSES}")
+
+
+def _masks(layout: Layout, places: Tensor, counts: list[int]) -> dict[str, Tensor]:
+    sizes = [layout.shapes[name].numel() for name in layout.trainable]
+    table = torch.zeros(layout.members, sum(sizes), dtype=torch.bool, device=places.device)
+    for row, own in zip(table, places.long().split(counts), strict=True):
+        if len(own) and (own[0] < 0 or own[-1] >= len(row) or (own.diff() <= 0).any()):
+            raise ValueError("it was saved from another base network, or it is damaged")
+        row.index_fill_(0, own, True)
+    parts = zip(layout.trainable, table.split(sizes, 1), strict=True)
+    return {name: part.reshape(layout.members, *layout.shapes[name]) for name, part in parts}
+
+
+def _digest(layout: Layout, dense: Dense, saved_buffers: Collection[str]) -> Tensor:
+    """Of all that the saved form leaves out. It is the same in single and double precision."""
+    digest = hashlib.sha256(str(layout.trainable).encode())
+    for kind in ("mean", "center", "buffer"):
+        for name, tensor in dense[kind].items():
+            digest.update(f"{kind}.{name} {tuple(tensor.shape)}".encode())
+            if kind == "mean" and layout.train_points and name in layout.trainable:
+                continue
+            if kind == "buffer" and name in saved_buffers:
+                continue
+            for member, own in enumerate(tensor):
+                own = own.masked_fill(dense["mask"][name][member], 0) if kind == "mean" else own
+                digest.update(inputs.checksum(own.float()).to_bytes(4, "little"))
+    return torch.tensor(list(digest.digest()), dtype=torch.uint8, device="cpu")

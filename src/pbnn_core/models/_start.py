@@ -1,19 +1,19 @@
 """The members' starting state: their networks and their masks."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pbnn_core import _checks, _random
+from pbnn_core.models import selection
 from pbnn_core.models._batched import inputs, precision
 from pbnn_core.models._batched.layout import Dense
-from pbnn_core.models.selection import rules
 
 
-def budgets(fraction: Any, count: Any, members: int | None) -> list[rules.Budget]:
+def budgets(fraction: Any, count: Any, members: int | None) -> list[selection.Budget]:
     """One fraction or count a member."""
     if fraction is not None and count is not None:
         raise ValueError("give fraction or count, not both")
@@ -62,39 +62,41 @@ def networks(
     return made
 
 
+def masks(
+    weights: Sequence[Mapping[str, Tensor]],
+    budgets: Sequence[selection.Budget],
+    select: selection.Select,
+    seed: int,
+) -> dict[str, Tensor]:
+    """``[members, *shape]`` for each of the members' eligible ``weights``."""
+    chosen = []
+    for member, (own, budget) in enumerate(zip(weights, budgets, strict=True)):
+        stream = _random.generator(_random.derive(seed, "mask", member))
+        how: dict[str, Any] = {"member": member, "members": len(weights), "generator": stream}
+        chosen.append(selection.choose(select, budget, own, **how))
+    return {
+        n: torch.stack([each[n] for each in chosen]).to(w.device) for n, w in weights[0].items()
+    }
+
+
 @torch.no_grad()
 def dense(
     made: list[nn.Module],
-    budgets: Sequence[rules.Budget],
-    select: rules.Select,
     eligible: list[str],
-    *,
-    centered: bool,
+    is_centred: bool,
     seed: int,
+    budgets: Sequence[selection.Budget],
+    select: selection.Select,
 ) -> Dense:
     def stack(tensors: list[dict[str, Any]]) -> dict[str, Tensor]:
         if all(module is made[0] for module in made):
             return {n: t.detach().expand(len(made), *t.shape) for n, t in tensors[0].items()}
         return {name: torch.stack([each[name] for each in tensors]) for name in tensors[0]}
 
-    masks = [
-        rules.choose(
-            select,
-            budget,
-            {name: p for name, p in module.named_parameters() if name in eligible},
-            member=member,
-            members=len(made),
-            generator=_random.generator(_random.derive(seed, "mask", member)),
-        )
-        for member, (module, budget) in enumerate(zip(made, budgets, strict=True))
-    ]
-    mean = stack([dict(module.named_parameters()) for module in made])
-    mask = {n: t.new_zeros((), dtype=torch.bool).expand(t.shape) for n, t in mean.items()}
-    mask |= {n: torch.stack([each[n] for each in masks]).to(mean[n].device) for n in eligible}
+    parameters = [dict(module.named_parameters()) for module in made]
     buffers = [{n: b for n, b in m.named_buffers() if not inputs.is_sparse(b)} for m in made]
-    return {
-        "mean": mean,
-        "mask": mask,
-        "center": mean if centered else {},
-        "buffer": stack(buffers),
-    }
+    mean = stack(parameters)
+    mask = {n: t.new_zeros((), dtype=torch.bool).expand(t.shape) for n, t in mean.items()}
+    mask |= masks([{n: own[n] for n in eligible} for own in parameters], budgets, select, seed)
+    center = mean if is_centred else {}
+    return {"mean": mean, "mask": mask, "center": center, "buffer": stack(buffers)}

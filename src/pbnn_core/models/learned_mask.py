@@ -12,15 +12,14 @@ from torch import Tensor, nn
 
 from pbnn_core import _checks, _random
 from pbnn_core.estimators import DoubleCV, Estimator
-from pbnn_core.models import _choices
+from pbnn_core.models import selection
 from pbnn_core.models._batched import inputs
 from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models.batches import TensorBatches
+from pbnn_core.models.inferring import choices, scales
 from pbnn_core.models.objectives import negative_elbo
 from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.priors import GaussianPrior
-from pbnn_core.models.selection import rules
-from pbnn_core.models.training import methods
 from pbnn_core.models.training.fit import fit
 
 # Adam moves every parameter at one rate. Log stds and logits have further to go than weights, and
@@ -29,7 +28,7 @@ _RATE_FACTOR = 5.0
 _SHUT = -40.0  # the logit of a weight that may not be chosen
 
 
-class LearnedMask(rules.Trained):
+class LearnedMask(selection.Trained):
     """A ``select`` rule for :class:`PartialBayes` that learns the mask, by :eq:`mask-objective`.
 
     Making the model then runs a phase of training, on the network's device. Every weight has a std
@@ -97,9 +96,9 @@ class LearnedMask(rules.Trained):
             raise ValueError("a learned mask needs a prior over one weight, not over a vector")
         data = TensorBatches(model, self.x, self.y)
         is_held = self._held_rows(data.size, seed).to(model.weight_layout.loc.device)
-        if model.inference in _choices.INFERRING:
-            _choices.infer_likelihood(model, data)
-            methods.infer_units(model, TensorBatches(model, self.x, self.y, ~is_held).checked())
+        if choices.infers(model):
+            choices.infer_likelihood(model, data)
+            scales.infer(model, TensorBatches(model, self.x, self.y, ~is_held).checked())
         data.checked()
         model, layout = copy.deepcopy(model), model.weight_layout
         model.inference = "mean_field"  # the gates are all the posterior that this phase has

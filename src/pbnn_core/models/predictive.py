@@ -289,11 +289,3 @@ def _append(rows: Tensor, part: Tensor, used: int) -> Tensor:
         rows = torch.cat([rows[:used], part.new_empty(used + len(part), *part.shape[1:])])
     rows[used : used + len(part)] = part
     return rows
-
-
-def mean_of(components: Distribution) -> Tensor:
-    try:  # a label's is that of its one-hot code
-        return components.probs if isinstance(components, Categorical) else components.mean
-    except NotImplementedError:
-        name = type(components).__name__
-        raise TypeError(f"{name} has no mean; use quantile(0.5), or give it one") from None

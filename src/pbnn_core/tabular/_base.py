@@ -15,10 +15,11 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from pbnn_core import _checks, _random
-from pbnn_core.models._choices import LAPLACE_WEIGHTS
+from pbnn_core.models.inferring.choices import LAPLACE_WEIGHTS
 from pbnn_core.models.likelihoods import CategoricalLikelihood
 from pbnn_core.models.networks import mlp
 from pbnn_core.models.partial_bayes import PartialBayes
+from pbnn_core.models.posteriors.mixing import MixingWarning
 from pbnn_core.models.predictive import Predictive
 from pbnn_core.models.training import early_stopping, langevin
 from pbnn_core.models.training.fit import fit
@@ -142,7 +143,7 @@ class Estimator(BaseEstimator):
         model: Any = self._build(learned).to(device_named(self.device), dtype)
         options = self._options(len(y), groups)
         with warnings.catch_warnings():  # its chains are an ensemble, whether they mix or not
-            warnings.filterwarnings("ignore", "the chains have not mixed")
+            warnings.simplefilter("ignore", MixingWarning)
             fit(model, x, y, weights=weights, seed=seed, progress=self.progress, **options)
         if is_regressor(self):
             learned |= model.likelihood.found

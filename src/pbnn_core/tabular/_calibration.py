@@ -10,10 +10,10 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
-from pbnn_core.models.partial_bayes import PartialBayes
+from pbnn_core.models.ensemble import Ensemble
+from pbnn_core.models.inferring.calibration import Calibration
+from pbnn_core.models.inferring.held_out import HeldOut
 from pbnn_core.models.predictive import DRAWS
-from pbnn_core.models.training.calibration import CalibratesItself
-from pbnn_core.models.training.held_out import HeldOut
 from pbnn_core.tabular._mixture import Mixture, MixtureNoise, calibrated, scale_disagreement
 from pbnn_core.tabular._prediction import outputs, variances
 
@@ -24,7 +24,7 @@ _UNSEEN = 2  # members differ about this much more, in variance, on rows that no
 _LAPLACE_SHARE = 0.15  # the most of a typical squared error that the Laplace posterior may claim
 
 
-class CalibratedMixture(MixtureNoise, CalibratesItself):
+class CalibratedMixture(MixtureNoise, Calibration):
     """The regressor's likelihood in ``fit``. ``samples`` and ``seed`` are those of its predictions.
 
     ``found`` gets the settings: as ``"calibration"`` without the Laplace posterior, and as
@@ -36,16 +36,23 @@ class CalibratedMixture(MixtureNoise, CalibratesItself):
         self.samples, self.seed = samples, seed
         self.found = {"calibration": _settings(self.df, [(low, 0, 1, 0, 1) for low in least])}
 
-    def score(self, model: PartialBayes, held: HeldOut) -> float:
+    def score(self, model: Ensemble, held: HeldOut) -> Tensor:
         """The best of a coarse grid. Unlike the raw log-likelihood, it goes on rising while the
         mean improves, even if the noise has shrunk to the errors on the training rows."""
         grid = list(product((0.8, 1, 1.4, 2), (0, 0.4, 1)))
-        return sum(
+        total = sum(
             max(t.score(self.df, (stretch, floor * t.median_error, 1)) for stretch, floor in grid)
             for t in self._targets(model, held, 2, with_laplace=False)
         )
+        return total / held.rows
 
-    def calibrate(self, model: PartialBayes, held: HeldOut, *, with_laplace: bool) -> None:
+    def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
+        return (self.training_log_prob if self.training else super().log_prob)(output, y)
+
+    def calibrate_with_laplace(self, model: Ensemble, held: HeldOut) -> None:
+        self.calibrate(model, held, with_laplace=True)
+
+    def calibrate(self, model: Ensemble, held: HeldOut, with_laplace: bool = False) -> None:
         targets = list(self._targets(model, held, self.samples, with_laplace))
         fits = {df: [target.most_likely(df) for target in targets] for df in (4, 10, 30)}
         df = max(fits, key=lambda df: sum(score for score, _ in fits[df]))
@@ -60,7 +67,7 @@ class CalibratedMixture(MixtureNoise, CalibratesItself):
             yield slope / stds[..., i, None]
 
     def _targets(
-        self, model: PartialBayes, held: HeldOut, samples: int, with_laplace: bool
+        self, model: Ensemble, held: HeldOut, samples: int, with_laplace: bool
     ) -> Iterator["_Target"]:
         rows = []
         for part in held.parts:

@@ -6,7 +6,7 @@ Outputs are ``[samples, members, N, ...]``.
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,8 +16,8 @@ from torch.nn.functional import pad
 
 from pbnn_core import _random
 from pbnn_core.models._batched import jacobian
+from pbnn_core.models.ensemble import Ensemble
 from pbnn_core.models.likelihoods import CategoricalLikelihood
-from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.posteriors import Laplace, linearised
 from pbnn_core.models.predictive import DRAWS, Marginalised, Predictive
 from pbnn_core.tabular import _encoding
@@ -33,20 +33,19 @@ _MOST_LOG_VARIANCE = 4  # of a logged target's location, since its exponential m
 
 
 @torch.no_grad()
-def outputs(model: PartialBayes, x: Tensor, samples: int, seed: int) -> Tensor:
+def outputs(model: Ensemble, x: Tensor, samples: int, seed: int) -> Tensor:
     """For a Laplace posterior there is one sample, at the modes."""
     if isinstance(model.weight_posterior, Laplace):
         return model.outputs(x, model.weight_layout.loc[None], training=False)
     return torch.cat(list(model.predict(x, samples, seed=seed).blocks()), 2)
 
 
-def variances(model: PartialBayes, x: Tensor, directions: jacobian.Directions) -> Tensor:
-    roots = model.weight_posterior.roots()  # type: ignore[operator]
-    return linearised.variances(model.batched_network, model.weight_layout, x, roots, directions)
+def variances(model: Ensemble, x: Tensor, directions: jacobian.Directions) -> Tensor:
+    return cast(Laplace, model.weight_posterior).variances(model, x, directions)
 
 
 def changes(
-    model: PartialBayes, x: Tensor, directions: jacobian.Directions, deviations: Tensor
+    model: Ensemble, x: Tensor, directions: jacobian.Directions, deviations: Tensor
 ) -> Tensor:
     layout = model.weight_layout
     chunks = jacobian.by_chunk(model.batched_network, layout, x, directions=directions)
@@ -57,7 +56,7 @@ class Prediction:
     """A fitted model on some rows. ``laplace`` says whether to use that posterior, if it has it."""
 
     def __init__(
-        self, model: PartialBayes, learned: dict[str, Any], samples: int, laplace: bool
+        self, model: Ensemble, learned: dict[str, Any], samples: int, laplace: bool
     ) -> None:
         self.model, self.learned, self.like = model, learned, model.weight_layout.loc
         self.samples = max(samples, 32) if learned["inference"] == "mcmc" else samples
@@ -128,7 +127,7 @@ class Numbers(Prediction):
     """Its outputs end with the variance v of each target's location, since a few draws with little
     noise would give a row of spikes. Only joint draws move the locations instead."""
 
-    def __init__(self, model: PartialBayes, learned: dict[str, Any], *arguments: Any) -> None:
+    def __init__(self, model: Ensemble, learned: dict[str, Any], *arguments: Any) -> None:
         super().__init__(model, learned, *arguments)
         self.noise, self.targets = calibrated(self.calibration), len(learned["unit"])
         self.scale = TargetNoise(calibrated(self.calibration, learned["flat"]), learned, self.like)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from sklearn.utils import check_array, check_consistent_length
 
-from pbnn_core.models.training.held_out import FOLDS
+from pbnn_core.models.inferring.held_out import FOLDS
 from pbnn_core.tabular._columns import as_numbers, as_text, kind_of
 
 

@@ -30,10 +30,12 @@ def by_chunk(
     x: Inputs,
     *,
     per_member: bool = False,
-    directions: Directions = each_output,
+    directions: Directions | Tensor = each_output,
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Some rows; the outputs at the means, ``[1, members, rows, ...]``; and ``[rows, D, K]``, the
     gradient of a row's outputs along each direction in each Bayesian weight, for its member.
+
+    A tensor of ``directions``, ``[members or 1, N, ...]``, has one for each row.
 
     Each row runs in a copy of the network of its own, so one backward pass gives all rows'
     gradients along one direction. That needs only first derivatives, which every layer has.
@@ -45,8 +47,12 @@ def by_chunk(
         _NUMBERS.get(layout.loc.device.type, 2**22),
     )
     probe = Probe(network, layout, first)
+
+    def along(rows: slice) -> Directions:
+        return (lambda _: [directions[:, rows]]) if isinstance(directions, Tensor) else directions
+
     if not probe.is_independent:
-        yield from _together(network, layout, x, per_member, directions, room)
+        yield from _together(network, layout, x, per_member, along(slice(None)), room)
         return
     is_plain = _is_plain(network, layout, first)
     x = inputs.apply(lambda part: part.transpose(0, 1) if per_member else part[:, None], x)
@@ -55,7 +61,7 @@ def by_chunk(
     chunk = max(room // max(row, count * len(layout.index)), 1)
     for start in range(0, probe.rows, chunk):
         rows = slice(start, min(start + chunk, probe.rows))
-        given = network, layout, inputs.take(x, rows), directions
+        given = network, layout, inputs.take(x, rows), along(rows)
         yield rows, *(_by_layer(*given) if is_plain else _apart(*given, probe.fewest_rows))
 
 

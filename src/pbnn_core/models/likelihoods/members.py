@@ -102,7 +102,3 @@ def curvature(
     if base.ignored(likelihood, y).any():  # for logits, this is the Fisher information
         return information.hessian(loss, output)
     return likelihood.fisher(output)
-
-
-def knows_fisher(likelihood: Likelihood) -> bool:
-    return likelihood.knows_fisher

@@ -7,30 +7,31 @@ information in the outputs, and v the weights' prior variances:
     f(x) = f(x; mode) + J(x) (w - mode)
 """
 
-import functools
 import math
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pbnn_core import _progress
 from pbnn_core.models._batched import inputs, jacobian
+from pbnn_core.models._batched.forward import BatchedNetwork
+from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models._batched.layout import Layout
-from pbnn_core.models.batches import Batch, Batches
-from pbnn_core.models.likelihoods import members
+from pbnn_core.models.batches import Batches
+from pbnn_core.models.ensemble import Ensemble
+from pbnn_core.models.likelihoods import Likelihood
+from pbnn_core.models.posteriors import curvature, linearised
 from pbnn_core.models.posteriors.conditioned import Conditioned
-from pbnn_core.models.priors import GaussianPrior
+from pbnn_core.models.predictive import Predictive
+from pbnn_core.models.priors import GaussianPrior, SparseInputs
 
-if TYPE_CHECKING:
-    from pbnn_core.models.partial_bayes import PartialBayes
+_CHEAP = 2000  # weights of a member
 
 
 class Laplace(Conditioned):
     """A member's rows of ``deviations`` hold a root R of its covariance R R', padded with zeros."""
 
-    saved_as = "root"
+    saved_as, has_shortcut = "root", True
 
     def roots(self) -> list[Tensor]:
         return [rows[:, : len(rows)] for rows in self.deviations.split(self.counts)]
@@ -38,122 +39,104 @@ class Laplace(Conditioned):
     def draw(self, mean: Tensor, samples: int, generator: torch.Generator | None) -> Tensor:
         if not self.is_ready:
             return mean.expand(samples, -1)
-        noise = (
-            mean.new_empty(samples, len(mean)).normal_(generator=generator).split(self.counts, 1)
-        )
-        return mean + torch.cat([z @ R.T for z, R in zip(noise, self.roots(), strict=True)], 1)
+        noise = mean.new_empty(samples, len(mean)).normal_(generator=generator)
+        by_member = zip(noise.split(self.counts, 1), self.roots(), strict=True)
+        return mean + torch.cat([z @ R.T for z, R in by_member], 1)
 
     def std(self) -> Tensor:
         return self.deviations.norm(dim=1)
 
-    def check(self, model: "PartialBayes") -> None:
-        if not isinstance(model.prior, GaussianPrior):
-            raise ValueError("inference='laplace' needs a GaussianPrior; 'mcmc' takes any prior")
-        _check_memory(self.counts, model.weight_layout, model.eligible)
-
     def condition(
         self,
-        model: "PartialBayes",
+        model: Ensemble,
         data: Batches,
         seed: int,
         progress: bool,
         *,
-        tune_prior: bool = False,
+        tune_prior: bool | None = None,
+        on_a_sample: bool = False,
         **unknown: Any,
     ) -> dict[str, Tensor]:
         if unknown:
             raise TypeError(f"inference='laplace' has no option {', '.join(unknown)}")
-        curvatures = self.curvatures(model, data.one_pass(), data, progress)
-        return {"prior_std": self.invert(model, curvatures, tune_prior=tune_prior)}
-
-    def curvatures(
-        self,
-        model: "PartialBayes",
-        batches: Iterable[Batch],
-        data: Batches,
-        progress: bool,
-        directions: jacobian.Directions | None = None,
-    ) -> list[Tensor]:
-        """Each member's sum of J' F J, over some ``batches`` of ``data``."""
-        found = [self.deviations.new_zeros(k, k, dtype=torch.float64) for k in self.counts]
-        layout = model.weight_layout
-        for parts in weighted_jacobians(model, layout, batches, data, progress, directions):
-            for curvature, (J, FJ) in zip(found, parts, strict=True):
-                curvature.addmm_(J.T, FJ)
-        return found
+        if on_a_sample:
+            curvatures = curvature.estimated(model, data, seed)
+        else:
+            curvatures = curvature.summed(model, data.one_pass(), data, progress)
+        return {"prior_std": self.invert(model, curvatures, tune_prior)}
 
     def invert(
-        self,
-        model: "PartialBayes",
-        curvatures: list[Tensor],
-        *,
-        tune_prior: bool,
-        widths: Tensor | None = None,
+        self, model: Ensemble, curvatures: list[Tensor], tune_prior: bool | None = None
     ) -> Tensor:
-        """Add the prior to the ``curvatures``, which are used up, and keep the covariances' roots.
-        ``widths`` multiply the prior's variances. Gives each member's prior std."""
-        like = self.deviations
-        deviations, prior_stds = like.new_zeros(len(like), max(self.counts)), []
+        """Add the prior to each member's sum of J' F J, and keep the roots of the inverses.
+
+        Gives each member's prior std s. A model that was given no prior keeps their average.
+        """
+        prior: Any = model.prior
+        widths = prior.widths(model.weight_layout) if isinstance(prior, SparseInputs) else None
+        tunes = model.infers_prior and widths is None if tune_prior is None else tune_prior
         # In these units the prior is N(0, s^2 I), whatever each weight's inclusion probability.
         units = ((1 if widths is None else widths) / self.inclusion.double()).sqrt()
-        squares = _squared_norms(model) if tune_prior else []
+        deviations, stds = self.inclusion.new_zeros(len(units), max(self.counts)), []
+        norms = _squared_norms(model) if tunes else []
         by_member = zip(units.split(self.counts), deviations.split(self.counts), strict=True)
         for member, (unit, rows) in enumerate(by_member):
-            curvature = curvatures[member].mul_(unit).mul_(unit[:, None])
-            if not curvature.isfinite().all():
+            H = (curvatures[member] * unit).mul_(unit[:, None])
+            if not H.isfinite().all():
                 raise FloatingPointError(f"the gradients of member {member} are not finite")
-            s = cast(GaussianPrior, model.prior).std
-            s = _most_likely_std(curvature, squares[member], s) if tune_prior else s
-            rows[:, : len(rows)] = unit[:, None] * _covariance_root(curvature, s)
-            prior_stds.append(s)
-        self.deviations = deviations
-        return like.new_tensor(prior_stds)
+            stds.append(_most_likely_std(H, norms[member], prior.std) if tunes else prior.std)
+            rows[:, : len(rows)] = unit[:, None] * _covariance_root(H, stds[-1])
+        self.deviations, found = deviations, deviations.new_tensor(stds)
+        if "prior" in model.unsaid:
+            model.inferred["prior_std"] = prior.std = float(found.log().mean().exp())
+        return found
 
     def determined(self, prior_stds: Tensor) -> Tensor:
         """How many weights of each member the data have pinned down (MacKay's gamma)."""
         kept = self.std().square() * self.inclusion / prior_stds[self.member].square()
         return self.sum_by_member(1 - kept)
 
-
-def weighted_jacobians(
-    model: "PartialBayes",
-    layout: Layout,
-    batches: Iterable[Batch],
-    data: Batches,
-    progress: bool,
-    directions: jacobian.Directions | None = None,
-) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """For each chunk of rows, each member's J and F J, both ``[rows * C, count]``, in float64.
-
-    ``directions`` stand for F, as the sum of their outer products; J is then taken along them.
-    """
-    curvature = functools.partial(members.curvature, model.likelihood, per_member=data.per_member)
-    is_curved = bool(directions) or members.knows_fisher(model.likelihood)
-    how: Any = {"per_member": data.per_member, "directions": directions or jacobian.each_output}
-    with _progress.bar(data.size, "condition", show=progress) as bar:
-        for x, y, weights in batches:
-            inputs.check_finite(x)
-            for rows, output, gradients in jacobian.by_chunk(
-                model.batched_network, layout, x, **how
-            ):
-                if directions:
-                    identity = torch.eye(gradients.shape[1]).to(output.device, torch.float64)
-                    fisher = identity.expand(*output.shape[1:3], -1, -1)
-                else:
-                    targets = y[:, rows] if data.per_member else y[rows]
-                    fisher = curvature(output.double(), targets)[0]
-                is_curved = is_curved or bool(fisher.any())
-                if weights is not None:
-                    fisher = fisher * weights[:, rows, None, None]
-                product = torch.mul if gradients.shape[1] == 1 else torch.matmul
-                by_member = zip(gradients.double().split(layout.counts, 2), fisher, strict=True)
-                yield [(J.flatten(0, 1), product(F, J).flatten(0, 1)) for J, F in by_member]
-                bar.update(len(gradients))
-    if not is_curved:
-        raise ValueError(
-            f"the log_prob of {type(model.likelihood).__name__} has no curvature at any target: "
-            "give it a method fisher(output), or use inference='mcmc'"
+    def outputs(
+        self, network: BatchedNetwork, layout: Layout, draws: Tensor, x: Inputs, **how: Any
+    ) -> Tensor:
+        if not self.is_ready:
+            return network(layout, draws, x, **how)
+        x, deviations = network.prepared(x, layout), (draws - layout.bayesian_means()).detach()
+        if how["per_member"]:
+            inputs.check_members("x", x, layout.members)
+        return torch.cat(
+            [*linearised.outputs(network, layout, x, deviations, how["per_member"])], 2
         )
+
+    def predict(
+        self, network: BatchedNetwork, layout: Layout, likelihood: Likelihood, x: Inputs, **how: Any
+    ) -> Predictive:
+        return linearised.predict(network, layout, self.draw, self.roots(), likelihood, x, **how)
+
+    @torch.no_grad()
+    def variances(self, model: Ensemble, x: Inputs, directions: jacobian.Directions) -> Tensor:
+        """Of the outputs along D directions, ``[1, members, N, D]``."""
+        blocks, parts = [], (model.batched_network, model.weight_layout)
+        for _, _, gradients in jacobian.by_chunk(*parts, x, directions=directions):
+            pairs = zip(gradients.permute(1, 2, 0).split(self.counts, 1), self.roots(), strict=True)
+            blocks.append(torch.stack([(R.T @ J).square_().sum(1).T for J, R in pairs]))
+        return torch.cat(blocks, 1)[None]
+
+    def check(self, model: Ensemble, data: Batches | None = None) -> None:
+        if not isinstance(model.prior, GaussianPrior):
+            raise ValueError("inference='laplace' needs a GaussianPrior; 'mcmc' takes any prior")
+        _check_memory(self.counts, model.weight_layout, model.eligible)
+        if data is not None:
+            curvature.check(model, data)
+
+
+def approximation(model: Ensemble, inclusion: Tensor) -> Laplace | None:
+    """One to condition beside the model's own posterior, if there can be one and it is cheap."""
+    if not (isinstance(model.prior, GaussianPrior) and 0 < max(model.bayesian_counts) <= _CHEAP):
+        return None
+    rough = Laplace(model.bayesian_counts, inclusion)
+    rough.inclusion = inclusion
+    return rough
 
 
 def _covariance_root(curvature: Tensor, prior_std: float) -> Tensor:
@@ -167,7 +150,7 @@ def _covariance_root(curvature: Tensor, prior_std: float) -> Tensor:
     return vectors * (values.clamp_min(0) + prior_std**-2).rsqrt()
 
 
-def _squared_norms(model: "PartialBayes") -> list[float]:
+def _squared_norms(model: Ensemble) -> list[float]:
     """Of the weights that the posterior stands for: all eligible ones, if its prior is rescaled."""
     layout, posterior = model.weight_layout, model.weight_posterior
     total = posterior.sum_by_member(layout.from_center(layout.bayesian_means()).square())

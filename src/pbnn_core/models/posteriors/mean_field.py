@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from pbnn_core.models.posteriors.base import Posterior
+from pbnn_core.models.posterior import Posterior
 from pbnn_core.models.priors import GaussianPrior, Prior
 
 
@@ -16,12 +16,8 @@ class MeanField(Posterior):
         self.log_std = nn.Parameter(std.log())
 
     def draw(self, mean: Tensor, samples: int, generator: torch.Generator | None) -> Tensor:
-        return mean + self.log_std.exp() * self.noise(samples, generator)
-
-    def noise(self, samples: int, generator: torch.Generator | None) -> Tensor:
-        like = self.log_std
-        shape = (samples, len(like))
-        return torch.randn(shape, generator=generator, dtype=like.dtype, device=like.device)
+        noise = mean.new_empty(samples, len(mean)).normal_(generator=generator)
+        return torch.addcmul(mean, self.log_std.exp(), noise)
 
     def log_prob(self, mean: Tensor, draws: Tensor) -> Tensor:
         """For the posterior's own draws. Their noise does not depend on the parameters, and is
@@ -42,5 +38,7 @@ class MeanField(Posterior):
         return {}
 
     def restore(self, counts: Sequence[int], std: Tensor, state: Mapping[str, Tensor]) -> None:
+        if not (std > 0).all():
+            raise ValueError("the std of every Bayesian weight must be positive")
         super().restore(counts, std, state)
         self.log_std.data, self.log_std.grad = std.detach().log().to(self.log_std), None

@@ -1,27 +1,23 @@
 """The one training loop. ``plan.py`` says what each of its steps does."""
 
-import bisect
 import contextlib
-import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pbnn_core import _checks, _progress, _random
-from pbnn_core.models import _choices
+from pbnn_core import _checks, _progress
 from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models.batches import for_model
 from pbnn_core.models.partial_bayes import PartialBayes
-from pbnn_core.models.training.checkpoint import FitCheckpoint, infers_nothing
-from pbnn_core.models.training.plan import Plan, Request
+from pbnn_core.models.training.plan import Request
+from pbnn_core.models.training.run import Run
 from pbnn_core.models.training.step import Objective
 
 _CHECK_EVERY = 50  # steps between looks at the loss; a look waits for the device
-_STATE_VERSION = 2  # it adds the method; a fit that infers nothing writes version 1
 
 
 @dataclass(frozen=True)
@@ -108,8 +104,8 @@ def fit(
             nothing is inferred.
         lr: The learning rate. By default it suits each layer; or it is 0.01, for Adam.
         samples: Weight draws of each member in a step.
-        batch_size: Rows in a step. By default all, or 128 to 256 if some are held out. It warns
-            for a network whose :ref:`rows interact <rows>`.
+        batch_size: Rows in a step. By default all, or 128 to 256 if some are held out. It is
+            refused for a network whose :ref:`rows interact <rows>`.
         weights: ``[members, N]`` or ``[N]``, how many times each row counts: for a bootstrap,
             or 0 to hold a row out.
         groups: A label for each row, such as its patient. A group is held out as a whole, so
@@ -135,11 +131,10 @@ def fit(
             optimiser and those random streams, as if it had not stopped; but see ``schedule``.
         checkpoint: A file that is written about once a minute, and deleted at the end. After a
             kill, the same call goes on from it to the same result. With another model, seed,
-            settings or data it is refused. The state of an ``objective`` or a
-            ``callback`` is not in it, and an
-            ``objective`` or a ``schedule`` whose code has changed goes unseen.
-            In a :func:`~pbnn_core.runs.sweep` with ``resume``, none is needed; but a
-            fit with a ``callback`` then starts afresh.
+            settings or data it is refused. The state of an ``objective`` or a ``callback`` is not
+            in it, and an ``objective`` or a ``schedule`` whose code has changed goes unseen. In a
+            :func:`~pbnn_core.runs.sweep` with ``resume``, none is needed; but a fit with a
+            ``callback`` then starts afresh.
         seed: Fixes the weight draws, the batches and dropout.
         progress: Show a bar on stderr if training takes more than two seconds.
 
@@ -157,128 +152,51 @@ def fit(
     """
     if not isinstance(model, PartialBayes):
         raise TypeError(f"model must be a PartialBayes, got {type(model).__name__}")
-    first, resolved = (0, _random.resolve(seed)) if state is None else _position(state)
-    is_as_given = infers_nothing(checkpoint) or bool(state and "method" not in state)
     request = Request(
         steps, lr, samples, batch_size, schedule, objective, groups, stop_early, condition
     )
-    was_training = model.training
-    with contextlib.ExitStack() as scope:
-        scope.callback(model.zero_grad)
-        scope.enter_context(torch.enable_grad())
-        undo = scope.enter_context(contextlib.ExitStack())
-        undo.enter_context(_choices.undone_on_error(model))
-        plan = Plan(
-            model, for_model(model, x, y, weights, batch_size, per_member), request, is_as_given
-        )
-        if state is not None and state.get("method", "as given") != plan.method:
-            raise ValueError("state comes from a fit by another method; give the same options")
-        last = first + plan.steps
-        looks = _callback_steps(callback, callback_every, first, last)
-        job = {"seed": str(seed), "objective": _name(objective), "steps": [first, last]}
-        kept = FitCheckpoint(checkpoint, model, plan.given, job | plan.job, in_sweeps=not callback)
-        terms: dict[str, Tensor] = {}
-        if saved := kept.load():
-            state, terms = saved["state"], saved["terms"]
-            first, resolved = _position(saved["state"])
-        device, end = model.weight_layout.loc.device, first
-        scope.enter_context(_random.seeded(_random.derive(resolved, "layers"), device))
-        trainer = plan.start(resolved, last - first)
-        if state is not None:
-            trainer.restore(state)
-        if plan.keeps_progress:
-            undo.close()
-        scope.callback(model.train, was_training)
-        scope.callback(setattr, model, "is_fitting", False)
-        model.train().is_fitting = True
-        trainer.names[:] = terms or list(trainer.names)
-        curves = [torch.stack(list(terms.values()), 1)] if terms else []
-
-        def so_far() -> dict[str, Any]:
-            place: dict[str, Any] = {"version": 1, "step": end, "seed": resolved}
-            if plan.method != "as given":
-                place |= {"version": _STATE_VERSION, "method": plan.method}
-            return {
-                "terms": dict(zip(trainer.names, torch.cat(curves).unbind(1), strict=True)),
-                "state": place | trainer.state(),
-            }
-
-        batches, fallbacks = plan.data.start_at(first, resolved), [_fallback(model, first)] * 2
-        with _progress.bar(last - first, "fit", show=progress) as bar:
-            while end < last and not trainer.is_done:
-                upcoming = looks[(i := bisect.bisect(looks, end)) : i + 1]
-                begin, recent = end, []
-                for number in range(begin, min(begin + _CHECK_EVERY, last, *upcoming)):
-                    factor = _factor(plan.schedule, number, last)
-                    recent.append(trainer.step(next(batches), number, factor))
-                    if trainer.is_done:
+    with _fitting(model) as keep_progress:
+        data = for_model(model, x, y, weights, batch_size, per_member)
+        run = Run(model, data, request, state, seed, checkpoint, in_sweeps=callback is None)
+        pauses = _callback_steps(callback, callback_every, run.last)
+        with run.started() as trainer, _progress.bar(len(run.steps), "fit", show=progress) as bar:
+            if run.plan.keeps_progress:
+                keep_progress()
+            for step, batch in zip(run.steps, run.batches(), strict=False):
+                run.record(trainer.step(batch, step, run.plan.factor(step, run.last)))
+                bar.update()
+                stops = trainer.is_done or run.done == run.last
+                if stops or run.done in pauses or run.done % _CHECK_EVERY == 0:
+                    run.check()
+                    if callback and (run.done in pauses or trainer.is_done) and run.call(callback):
                         break
-                end = begin + len(recent)
-                curves.append(torch.stack(recent).cpu())
-                _check(model, curves[-1], begin, fallbacks[0] if plan.keeps_progress else None)
-                fallbacks = [fallbacks[1], _fallback(model, end)]
-                bar.update(end - begin)
-                if callback and (end in upcoming or trainer.is_done):
-                    trainer.show()
-                    with _random.seeded(_random.derive(resolved, "callback", end), device):
-                        if callback(end, model):
-                            break
-                    model.train()
-                if not trainer.is_done:  # a run that resumed from here would go on
-                    kept.save_if_due(so_far)
-        history = History(**so_far())
-        trainer.finish(end)
-        plan.conclude(resolved, progress)  # with the checkpoint still there, as this may take long
-        kept.finish(so_far if plan.method == "as given" else None)
-        return history
+                    if trainer.is_done:  # before saving, since a resumed run would go on
+                        break
+                    run.save_if_due()
+            history = History(**run.so_far())
+            run.finish(progress)
+    return history
 
 
-def _callback_steps(callback: Any, every: Any, first: int, last: int) -> Sequence[int]:
+@contextlib.contextmanager
+def _fitting(model: PartialBayes) -> Iterator[Callable[[], Any]]:
+    """An error puts the model back as it was, unless the function that this gives was called."""
+    was_training = model.training
+    try:
+        with contextlib.ExitStack() as undo, torch.enable_grad():
+            undo.callback(model.snapshot())
+            yield undo.pop_all
+            undo.pop_all()
+    finally:
+        model.train(was_training).zero_grad()
+        model.is_fitting = False
+
+
+def _callback_steps(callback: Any, every: Any, last: int) -> Container[int]:
     if callback is None:
-        return []
+        return ()
     if not callable(callback):
         raise TypeError(f"callback must be a function of (step, model), got {callback!r:.60}")
     if isinstance(every, Iterable):
-        return sorted(_checks.count("each step of callback_every", step) for step in every)
-    every = _checks.count("callback_every", every)
-    return [*range(first - first % every + every, last, every), last]
-
-
-def _name(objective: Objective | None) -> str:
-    return getattr(objective, "__name__", type(objective).__name__)
-
-
-def _position(state: Mapping[str, Any]) -> tuple[int, int]:
-    if not isinstance(state, Mapping) or state.get("version") not in (1, _STATE_VERSION):
-        raise ValueError(f"state must be a History.state of version 1 or {_STATE_VERSION}")
-    return state["step"], state["seed"]
-
-
-def _factor(schedule: str | Callable[[int], float], step: int, total: int) -> float:
-    if callable(schedule):
-        return _checks.positive(f"schedule({step})", schedule(step), or_zero=True)
-    return 0.5 * (1 + math.cos(math.pi * step / total)) if schedule == "cosine" else 1.0
-
-
-def _fallback(model: PartialBayes, step: int) -> tuple[int, list[Tensor]]:
-    return step, [tensor.detach().clone() for tensor in model.moving()]
-
-
-@torch.no_grad()
-def _check(
-    model: PartialBayes, curves: Tensor, begin: int, fallback: tuple[int, list[Tensor]] | None
-) -> None:
-    """``fallback`` is the last but one: the last may already be what made the loss overflow."""
-    bad = (~curves.isfinite()).nonzero()
-    if len(bad):
-        what = f"the loss of member {int(bad[0, 2])} is not finite at step {begin + int(bad[0, 0])}"
-    elif not all(p.isfinite().all() for p in model.parameters()):
-        what = f"the weights are not finite after step {begin + len(curves) - 1}"
-    else:
-        return
-    for tensor, saved in zip(model.moving(), fallback[1] if fallback else (), strict=False):
-        tensor.copy_(saved)
-    when = f"step {fallback[0]}" if fallback else "this fit"
-    raise FloatingPointError(
-        f"{what}; the model is back as it was before {when}. Try a lower lr, or standardise x and y"
-    )
+        return {_checks.count("each step of callback_every", step) for step in every}
+    return {*range(0, last, _checks.count("callback_every", every)), last}

@@ -20,11 +20,11 @@ from torch import Tensor
 
 from pbnn_core import _cuda_graph, _random
 from pbnn_core.models.batches import Batch, TensorBatches
+from pbnn_core.models.ensemble import Ensemble
 from pbnn_core.models.objectives import negative_elbo
-from pbnn_core.models.partial_bayes import PartialBayes
-from pbnn_core.models.posteriors import samples
+from pbnn_core.models.posteriors import mixing
 from pbnn_core.models.training.soap import Matrices, Soap
-from pbnn_core.models.training.trainer import Trainer, overwrite
+from pbnn_core.models.training.trainer import Terms, Trainer, overwrite, set_streams
 
 STEPS = 3000
 _CHAINS, _DRAWS = 4, 400  # in all, if there are no more members than that
@@ -45,7 +45,7 @@ _SCALES_STEP = 0.6  # of the weights' step; a scale moves many weights at once, 
 class Scales:
     """Each weight's prior std, from ``count`` standard normal numbers."""
 
-    def __init__(self, model: PartialBayes, first: str | None) -> None:
+    def __init__(self, model: Ensemble, first: str | None) -> None:
         layout = model.weight_layout
         self.inputs = layout.shapes[first][1] if first else 0
         self.first = layout.packed.index(first) if first else 0
@@ -78,13 +78,11 @@ class Move:
     A position holds the standardised weights, then the scales, then the likelihood's parameters.
     """
 
-    def __init__(
-        self, model: PartialBayes, data: TensorBatches, first: str | None, chains: int, seed: int
-    ) -> None:
+    def __init__(self, model: Ensemble, data: TensorBatches, chains: int, seed: int) -> None:
         self.copies = model[list(range(model.members)) * chains].eval()
         self.chains, self.per_member, self.rows = chains, data.per_member, data.size
         means = self.copies.weight_layout.loc.detach()
-        self.scales = Scales(model, first) if model.infers_prior else None
+        self.scales = Scales(model, data.first_weights) if model.infers_prior else None
         self.std: Any = model.prior.std
         self.noise = [p for p in self.copies.likelihood.parameters() if p.requires_grad]
         self.noise_starts = [parameter.detach().clone() for parameter in self.noise]
@@ -96,7 +94,7 @@ class Move:
         weights, scales, *_ = self.position.split(self.sizes, 1)
         start = means / self.prior_stds(scales)
         start /= start.square().mean(1, keepdim=True).sqrt().clamp_min(1)
-        weights.copy_(start + 0.3 * self._normal(start))
+        weights.copy_(start + 0.3 * start.new_empty(start.shape).normal_(generator=self.generator))
         self.matrices = Matrices(model.weight_layout, sum(self.sizes), {})
         self.soaps = [Soap(block) for block in self.matrices.split(self.position)]
         self.kick, self.log_brake = torch.zeros_like(self.position), torch.zeros_like(means[:, 0])
@@ -104,9 +102,6 @@ class Move:
         self.kinds = self.matrices.split(kinds.to(means)[None])[-1]
         self.speed = 1 + (_SCALES_STEP - 1) * self.kinds.sign()
         self.steady = torch.zeros_like(self.soaps[-1].mean)
-
-    def _normal(self, like: Tensor) -> Tensor:
-        return like.new_empty(like.shape).normal_(generator=self.generator)
 
     def prior_stds(self, normals: Tensor) -> Tensor:
         return self.scales(normals) if self.scales else self.std
@@ -118,7 +113,7 @@ class Move:
             parameter.data.copy_(start + _NOISE_SPREAD * normals.detach().view_as(start))
         return weights * self.prior_stds(scales)
 
-    def force(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def force(self, batch: Batch) -> tuple[Tensor, Terms]:
         """The gradient of the log-posterior, and the terms of its negative."""
         x, y, counts = batch
         position = self.position.detach().requires_grad_()
@@ -133,11 +128,11 @@ class Move:
         for part, parameter in zip(gradient.split(self.sizes, 1)[2:], self.noise, strict=True):
             if parameter.grad is not None:
                 part.copy_(_NOISE_SPREAD * parameter.grad.view(part.shape))
-        by_member = torch.stack([*terms.values()]).detach().unflatten(1, (self.chains, -1))
-        return gradient.add_(self.position).neg_(), by_member.mean(1)
+        by_member = {name: t.detach().view(self.chains, -1).mean(0) for name, t in terms.items()}
+        return gradient.add_(self.position).neg_(), by_member
 
     @torch.no_grad()
-    def descend(self, batch: Batch, rate: float, *, frees_noise: bool) -> Tensor:
+    def descend(self, batch: Batch, rate: float, *, frees_noise: bool) -> Terms:
         """A step of SOAP. The scales stay at their starts, and the noise never falls below its."""
         force, terms = self.force(batch)
         blocks = zip(self.soaps, self.matrices.split(force), strict=True)
@@ -148,7 +143,7 @@ class Move:
         return terms
 
     @torch.no_grad()
-    def __call__(self, batch: Batch, size: Tensor, forgetting: Tensor) -> Tensor:
+    def __call__(self, batch: Batch, size: Tensor, forgetting: Tensor) -> Terms:
         force, terms = self.force(batch)
         size, kept, moves, kicks = size * self.log_brake.exp(), 1 - _FRICTION, [], []
         for soap, block in zip(self.soaps, self.matrices.split(force), strict=True):
@@ -180,24 +175,14 @@ class Move:
 
 class Langevin(Trainer):
     """The chains first descend with little noise, so that they find the signal before they can
-    explain it away. With ``until_mixed``, it is done once they agree, from ``steps`` on.
-
-    ``first`` names the weights that leave the inputs, if there are such.
-    """
+    explain it away. With ``until_mixed``, it is done once they agree, from ``steps`` on."""
 
     def __init__(
-        self,
-        model: PartialBayes,
-        data: TensorBatches,
-        first: str | None,
-        *,
-        steps: int,
-        until_mixed: bool,
-        seed: int,
+        self, model: Ensemble, data: TensorBatches, *, steps: int, until_mixed: bool, seed: int
     ) -> None:
         self.model, self.data, self.steps, self.until_mixed = model, data, steps, until_mixed
-        self.names, self.chains = ["nll", "prior"], max(_CHAINS // model.members, 1)
-        self.move = Move(model, data, first, self.chains, seed)
+        self.chains = max(_CHAINS // model.members, 1)
+        self.move = Move(model, data, self.chains, seed)
         self.replay = self.move
         if not model.batched_network.recurrent:
             self.replay = _cuda_graph.graphed(self.move, self.move.position.device, steps)
@@ -207,7 +192,7 @@ class Langevin(Trainer):
         self.positions: list[Tensor] = []
         self.settings = self.move.position.new_zeros(2)
 
-    def step(self, batch: Batch, number: int, factor: float) -> Tensor:
+    def step(self, batch: Batch, number: int, factor: float) -> Terms:
         done, descent = number + 1, min(_DESCENT, math.ceil(_WARM_UP / 2 * self.steps))
         if done <= descent:
             rate = _RATE * min(done / 10, 2 - 2 * number / descent, 1)
@@ -231,7 +216,7 @@ class Langevin(Trainer):
                 self.positions, self.gap = self.positions[1::2], 2 * self.gap
         if self.until_mixed and done % self.steps == 0:
             self.show()
-            self.is_done = samples.has_mixed(self._diagnostics())
+            self.is_done = mixing.has_mixed(self._diagnostics())
             if not self.is_done:  # the warm-up was too short, perhaps
                 del self.positions[: len(self.positions) // 3]
         return terms
@@ -261,7 +246,7 @@ class Langevin(Trainer):
     def _diagnostics(self) -> dict[str, Tensor]:
         if len(self.positions) < 4:
             return {}
-        found = samples.diagnose(self.model, self.data, self.chains, len(self.positions))
+        found = mixing.of_model(self.model, self.data, self.chains, len(self.positions))
         ones = torch.ones_like(found["r_hat"])
         return found | {"acceptance": ones, "divergences": (0 * ones).long()}
 
@@ -283,4 +268,4 @@ class Langevin(Trainer):
         overwrite(self._tensors(), state["tensors"])
         self.steps, self.gap = state["steps"], state["gap"]
         self.positions = [position.to(self.move.position) for position in state["positions"]]
-        self.move.generator.set_state(state["stream"].cpu())
+        set_streams([self.move.generator], [state["stream"]])

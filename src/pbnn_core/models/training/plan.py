@@ -1,23 +1,36 @@
-"""What a call of ``fit`` will do: its data, its trainer, and what follows the last step."""
+"""What a call of ``fit`` will do, by what was left unsaid and by the size of the problem.
 
+- ``"as given"``: Adam on all rows. There is nothing to infer, or the paper's method was named.
+- ``"sampling"``: for small problems. See ``langevin.py``.
+- ``"held out"``: for the rest. Held-out rows stop the training, and then set the noise.
+"""
+
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
+from torch import nn
 
 from pbnn_core import _checks
-from pbnn_core.models import _conditioning
 from pbnn_core.models._batched import inputs
 from pbnn_core.models.batches import Batches, TensorBatches
-from pbnn_core.models.partial_bayes import PartialBayes
-from pbnn_core.models.posteriors import Laplace, Samples, samples
-from pbnn_core.models.posteriors.conditioned import Conditioned
-from pbnn_core.models.training import early_stopping, held_out, langevin, methods
+from pbnn_core.models.ensemble import Ensemble
+from pbnn_core.models.inferring import calibration, choices, conditioning, held_out, scales
+from pbnn_core.models.posteriors import mixing
+from pbnn_core.models.priors import GaussianPrior
+from pbnn_core.models.training import early_stopping, langevin
+from pbnn_core.models.training.adam import Adam
 from pbnn_core.models.training.checkpoint import INFERS_NOTHING
-from pbnn_core.models.training.step import Adam, Objective
+from pbnn_core.models.training.step import Objective
 from pbnn_core.models.training.trainer import Trainer
 
+SAMPLED_ROWS = 2500
+# A step of the sampler takes all rows: these bound rows times weights, and times activations.
+_SAMPLED_PRODUCTS, _SAMPLED_ACTIVATIONS = 2**24, 2**20
+# Beyond these, a Laplace posterior is too slow to be chosen unasked.
+_AFFORDABLE_OUTPUTS, _AFFORDABLE_WEIGHTS = 100, 3000
 _ADAM_STEPS, _ADAM_RATE = 1000, 0.01
 _PATIENCE = 4  # times its usual steps that the sampler may take to mix, if it was asked for
 
@@ -56,20 +69,15 @@ class Plan:
     """Making one settles the model's likelihood, units and family, unless ``is_as_given``."""
 
     def __init__(
-        self, model: PartialBayes, given: Batches, request: Request, is_as_given: bool
+        self, model: Ensemble, given: Batches, request: Request, is_as_given: bool
     ) -> None:
-        self.model, self.given, self.request, self.held = model, given, request, None
+        self.model, self.request, self.held = model, request, None
         has_objective = request.objective is not None
-        if is_as_given:
-            self.method, self.whole = "as given", given.checked()
-        else:
-            needs = {"optimises": request.optimises, "has_steps": request.steps is not None}
-            self.method, self.whole = methods.choose(
-                model, given, has_objective=has_objective, **needs
-            )
+        self.method, self.whole = _choose(model, given, request, is_as_given)
         if request.groups is not None and (self.method != "held out" or self.whole is not given):
             raise ValueError("groups need tensors, and a model whose noise or prior is inferred")
-        self.data = self.whole
+        given.check_batch_size()
+        self.data: Any = self.whole
         if self.method == "held out":
             self.data, self.held = held_out.split(
                 self.whole, model.members, request.groups, model.seed, in_common=has_objective
@@ -82,13 +90,19 @@ class Plan:
                     "noise, or the model inference='mean_field'"
                 )
         self.uses_soap = self.held is not None and not has_objective
-        self._size_batches()
-        posterior = model.weight_posterior
-        self.conditions = request.condition and isinstance(posterior, Conditioned)
+        is_free = (
+            self.whole is given and isinstance(given, TensorBatches) and not request.batch_size
+        )
+        if self.uses_soap and is_free and given.probe.is_independent:
+            self.data.batch_size = min(
+                early_stopping.usual_batch_size(self.data.size), self.data.size
+            )
+        self.posterior: Any = model.weight_posterior
+        self.conditions = request.condition and not self.posterior.is_variational
+        self.on_a_sample = bool(self.conditions and self.held and self.posterior.has_shortcut)
         if self.conditions and self.method != "sampling":
-            is_sampled = self.held is not None and isinstance(posterior, Laplace)
-            _conditioning.check(model, self.whole, needs_every_row=not is_sampled)
-        self.keeps_progress = self.method == "as given" and not isinstance(posterior, Conditioned)
+            conditioning.check(model, self.whole, on_a_sample=self.on_a_sample)
+        self.keeps_progress = self.method == "as given" and self.posterior.is_variational
 
         self.until_mixed = model.inference == "mcmc" and request.steps is None
         usual = early_stopping.usual_steps(given.size) if self.uses_soap else _ADAM_STEPS
@@ -106,59 +120,123 @@ class Plan:
         if self.held:
             self.job["groups"] = [inputs.checksum(part.index) for part in self.held.parts]
 
-    def _size_batches(self) -> None:
-        data, size = self.data, self.request.batch_size
-        self.given.check_batch_size()
-        if not isinstance(data, TensorBatches):
-            return
-        if self.uses_soap and not size and self.whole is self.given and data.probe.is_independent:
-            data.batch_size = min(early_stopping.usual_batch_size(data.size), data.size)
+    def factor(self, step: int, last: int) -> float:
+        """Of the learning rate."""
+        if callable(self.schedule):
+            return _checks.positive(f"schedule({step})", self.schedule(step), or_zero=True)
+        return 0.5 * (1 + math.cos(math.pi * step / last)) if self.schedule == "cosine" else 1.0
 
     def start(self, seed: int, steps_left: int) -> Trainer:
         model, data, request = self.model, self.data, self.request
-        if isinstance(model.weight_posterior, Conditioned):
-            model.weight_posterior.forget()
+        if not self.posterior.is_variational:
+            self.posterior.forget()
         if self.method == "sampling":
-            how: dict[str, Any] = {"steps": request.steps or langevin.STEPS, "seed": seed}
-            tensors, first = cast(TensorBatches, data), data.first_weights
-            return langevin.Langevin(model, tensors, first, until_mixed=self.until_mixed, **how)
-        how = {"lr": self.lr, "samples": request.samples, "seed": seed}
+            steps = request.steps or langevin.STEPS
+            return langevin.Langevin(
+                model, data, steps=steps, until_mixed=self.until_mixed, seed=seed
+            )
+        how: dict[str, Any] = {"lr": self.lr, "samples": request.samples, "seed": seed}
         if not (self.held and self.uses_soap):
             return Adam(model, data, request.objective, steps=steps_left, **how)
-        stops = request.steps is None if request.stop_early is None else request.stop_early
-        return early_stopping.EarlyStopping(
-            model, data, self.held, data.first_weights, steps=self.steps, stops_early=stops, **how
+        how["stops_early"] = (
+            request.steps is None if request.stop_early is None else request.stop_early
         )
+        return early_stopping.EarlyStopping(model, data, self.held, steps=self.steps, **how)
 
     def conclude(self, seed: int, progress: bool) -> None:
-        model, posterior = self.model, self.model.weight_posterior
+        """After the last step."""
+        model = self.model
         if self.method == "sampling":
             if model.inference == "mcmc":  # otherwise the chains are an ensemble, mixed or not
-                samples.warn_unless_mixed(model.diagnostics, "Give fit more steps")
+                mixing.warn_unless_mixed(model.diagnostics, "Give fit more steps")
             return
         if self.held:
-            model.diagnostics = _conditioning.conclude(
-                model, self.data, self.held, seed, progress, laplace=self.conditions
+            self._calibrate(self.held, seed, progress)
+        if self.conditions and not self.on_a_sample:
+            model.diagnostics = conditioning.condition(model, self.whole, seed, progress)
+            if self.posterior.has_shortcut and model.is_specified and _is_linear(model):
+                conditioning.move_to_the_exact_mode(model, self.whole)
+
+    @torch.no_grad()
+    def _calibrate(self, held: held_out.HeldOut, seed: int, progress: bool) -> None:
+        model, calibrator = self.model, calibration.of(self.model)
+        model.inferred["held_out"], model.diagnostics = round(float(held.rows.sum())), {}
+        calibrator.calibrate(model, held)
+        if self.on_a_sample and any(model.bayesian_counts):
+            model.diagnostics = conditioning.condition(
+                model, self.data, seed, progress, on_a_sample=True
             )
-        if self.conditions and (not self.held or isinstance(posterior, Samples)):
-            model.diagnostics = _conditioning.condition(model, self.whole, seed, progress)
-            if isinstance(posterior, Laplace) and model.is_specified and methods.is_linear(model):
-                _newton_step(model, posterior, self.whole)
+            calibrator.calibrate_with_laplace(model, held)
+        if (log_scale := model.likelihood.noise_parameter) is not None:
+            # An estimate from few rows is uncertain itself, and the same rows chose when to stop.
+            log_scale += (1.5 / held.rows.clamp_min(1))[held.team, None].to(log_scale)
 
 
-def _newton_step(model: PartialBayes, posterior: Laplace, data: Batches) -> None:
-    """A linear model's loss is quadratic, so this lands on its mode, wherever Adam got to."""
-    layout, prior = model.weight_layout, cast(Any, model.prior)
-    if not any(layout.counts) or (posterior.inclusion != 1).any():
-        return
-    for _ in range(2):  # the second one mends the rounding errors of the first
-        means = layout.bayesian_means().detach().clone().requires_grad_()
-        prior.log_prob(layout.from_center(means)).sum().backward()
-        for x, y, weights in data.one_pass():
-            how = {"per_member": data.per_member, "training": False}
-            rows = model.log_likelihood(x, y, means[None], **how)
-            (rows if weights is None else rows * weights).sum().backward()
-        slopes = cast(torch.Tensor, means.grad).split(layout.counts)
-        moves = torch.cat([R @ (g @ R) for R, g in zip(posterior.roots(), slopes, strict=True)])
-        places = layout.index if layout.train_points else torch.arange(len(moves)).to(layout.index)
-        layout.loc.data.view(-1).index_add_(0, places, moves)
+def _choose(
+    model: Ensemble, data: Batches, request: Request, is_as_given: bool
+) -> tuple[str, Batches]:
+    """The method, and the checked data for it."""
+    is_auto, has_objective = model.inference == "auto", request.objective is not None
+    if is_as_given or not choices.infers(model) or has_objective and not is_auto:
+        return "as given", data.checked()
+    choices.infer_likelihood(model, data)
+    data.checked()
+    if is_variational := is_auto and (has_objective or choices.needs_kl(model)):
+        choices.set_family(model, "mean_field")
+    if has_objective and not model.infers_noise:
+        return "as given", data
+    if model.is_specified and (is_variational or not is_auto):
+        return "as given", data
+    is_exact = model.is_specified and (request.steps is not None or _is_linear(model))
+    scales.infer(model, data := data.in_memory())
+    if "prior" in model.unsaid:
+        model.prior = GaussianPrior()
+    if not (is_variational or request.optimises) and _suits_sampling(model, data):
+        choices.set_family(model, "mcmc", count=model.weight_layout.size_of(model.eligible))
+        model.inferred["method"] = "sampling"
+        return "sampling", data
+    if is_auto and not is_variational:
+        count = choices.laplace_count(model)
+        if _affords_laplace(data, count or max(model.bayesian_counts)) or model.needs_conditioning:
+            choices.set_family(model, "laplace", count=count)
+        else:
+            choices.set_family(model, "mean_field")
+    model.inferred["method"] = "as given" if is_exact else "held out"
+    return model.inferred["method"], data
+
+
+def _affords_laplace(data: Batches, weights: int) -> bool:
+    has_few_outputs = (
+        data.has_one_label or data.first_output.shape[3:].numel() <= _AFFORDABLE_OUTPUTS
+    )
+    return data.probe.is_independent and weights <= _AFFORDABLE_WEIGHTS and has_few_outputs
+
+
+def _is_linear(model: Ensemble) -> bool:
+    """With Gaussian noise, so that the Laplace posterior is exact."""
+    module = model.batched_network.template.module
+    layers = list(module) if type(module) is nn.Sequential else [module]
+    return model.likelihood.is_gaussian and [type(layer) for layer in layers] == [nn.Linear]
+
+
+def _suits_sampling(model: Ensemble, data: Batches) -> bool:
+    layout, earlier = model.weight_layout, model.inferred.get("method")
+    layers = model.batched_network.template.module.modules()
+    is_plain = not any(isinstance(layer, nn.Dropout) and layer.training for layer in layers)
+    is_plain &= not (layout.hooks or model.weight_decay or model.needs_conditioning)
+    is_plain &= all(part.is_floating_point() for part in layout.held("stateful").values())
+    is_plain &= layout.floats in ((torch.float32,), (torch.float64,))
+    is_whole = set(layout.counts) == {layout.size} or "subset" in model.unsaid
+    is_whole &= model.eligible == layout.packed and isinstance(model.prior, GaussianPrior)
+    if not (is_plain and is_whole and isinstance(data, TensorBatches)):
+        return False
+    if model.inference == "laplace" or model.inferred["was_trained"]:
+        return False
+    if earlier or model.inference == "mcmc":
+        return earlier in (None, "sampling")
+    return (
+        data.size <= SAMPLED_ROWS
+        and data.size * layout.size <= _SAMPLED_PRODUCTS
+        and data.probe.rows * data.probe.width <= _SAMPLED_ACTIVATIONS
+        and not (model.is_specified and _is_linear(model))
+    )

@@ -6,13 +6,17 @@ columns of the gradient to the axes of their covariances. It is due to Vyas et a
 2409.11321). This version serves all members at once, and the Langevin sampler uses the same axes.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from pbnn_core.models._batched.layout import Layout
+from pbnn_core.models.ensemble import Ensemble
 
 MEAN_DECAY, SQUARE_DECAY = 0.9, 0.95
 MOST_AXES = 200  # a longer side is not turned, since the cost grows with its square
+_RATE, _RATE_WIDTH = 0.03, 64  # a layer with more inputs than that gets a lower rate in proportion
 _RIDGE = 1e-4  # of the largest variance
 
 
@@ -101,3 +105,33 @@ class Matrices:
 
     def join(self, blocks: list[Tensor]) -> Tensor:
         return torch.cat([block.flatten(1) for block in blocks], 1).index_select(1, self._back)
+
+
+class SoapOptimizer:
+    """For all of a model's parameters. A ``rate`` of None suits each layer's width, and ``factor``
+    multiplies it."""
+
+    def __init__(
+        self, model: Ensemble, indicators: dict[str, Tensor], rate: float | None, factor: Tensor
+    ) -> None:
+        layout, self.factor = model.weight_layout, factor
+        self.parameters = [p for p in model.parameters() if p.numel() and p.requires_grad]
+        self.cuts = [
+            Matrices(layout, p.shape[1], indicators) if p is layout.loc and p.ndim == 2 else None
+            for p in self.parameters
+        ]
+        self.soaps = [Soap(block) for block in self._blocks([p.detach() for p in self.parameters])]
+        widths = [soap.mean.shape[2] - 1 if soap.mean.ndim == 3 else 1 for soap in self.soaps]
+        self.rates = [rate or _RATE * _RATE_WIDTH / max(width, _RATE_WIDTH) for width in widths]
+
+    def _blocks(self, tensors: list[Tensor]) -> Iterator[Tensor]:
+        for cut, tensor in zip(self.cuts, tensors, strict=True):
+            yield from cut.split(tensor) if cut else [tensor]
+
+    @torch.no_grad()
+    def step(self) -> None:
+        gradients = self._blocks([0 * p if p.grad is None else p.grad for p in self.parameters])
+        blocks = zip(self.soaps, gradients, self.rates, strict=True)
+        moves = (soap.direction(block).mul_(rate * self.factor) for soap, block, rate in blocks)
+        for parameter, cut in zip(self.parameters, self.cuts, strict=True):
+            parameter.sub_(cut.join([next(moves) for _ in cut.shapes]) if cut else next(moves))

@@ -1,6 +1,6 @@
 """What the loop of ``fit`` asks of a way to train."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,16 +8,17 @@ from torch import Tensor
 
 from pbnn_core.models.batches import Batch
 
+#: The parts of a loss by name, each ``[members]``.
+Terms = dict[str, Tensor]
+
 
 class Trainer:
-    #: Of the terms that a step gives.
-    names: list[str]
     #: Set once further steps would gain nothing.
     is_done = False
 
-    def step(self, batch: Batch, number: int, factor: float) -> Tensor:
+    def step(self, batch: Batch, number: int, factor: float) -> Terms:
         """Make the step of this ``number``, from 0, at ``factor`` times the learning rate. Gives
-        the objective's terms before it, ``[terms, members]``."""
+        the loss before it."""
         raise NotImplementedError
 
     def show(self) -> None:
@@ -33,9 +34,18 @@ class Trainer:
         raise NotImplementedError
 
 
-@torch.no_grad()
-def overwrite(tensors: list[Tensor], saved: list[Tensor]) -> None:
-    if [tensor.shape for tensor in tensors] != [tensor.shape for tensor in saved]:
+def check_sizes(own: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
+    if [tensor.shape for tensor in own] != [tensor.shape for tensor in saved]:
         raise ValueError("state comes from a model with other sizes or another mask")
-    for tensor, values in zip(tensors, saved, strict=True):
+
+
+@torch.no_grad()
+def overwrite(own: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
+    check_sizes(own, saved)
+    for tensor, values in zip(own, saved, strict=True):
         tensor.copy_(values)
+
+
+def set_streams(streams: Sequence[torch.Generator], saved: Sequence[Tensor]) -> None:
+    for stream, state in zip(streams, saved, strict=True):
+        stream.set_state(state.cpu())

@@ -7,6 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from pbnn_core import _random
+from pbnn_core.models._batched import chunks
+from pbnn_core.models._batched.forward import BatchedNetwork
+from pbnn_core.models._batched.inputs import Inputs
+from pbnn_core.models._batched.layout import Layout
+from pbnn_core.models.likelihoods import Likelihood
+from pbnn_core.models.predictive import Predictive
 from pbnn_core.models.priors import Prior
 
 
@@ -45,6 +51,9 @@ class Posterior(nn.Module):
 
     #: The member that each weight belongs to, ``[K]``.
     member: Tensor
+    #: Whether it is trained with the network, by the ELBO. If not, it is found afterwards.
+    is_variational = True
+    is_ready = True
 
     def __init__(self, counts: Sequence[int], std: Tensor) -> None:
         super().__init__()
@@ -92,6 +101,16 @@ class Posterior(nn.Module):
             count = min(size, samples - start)
             yield torch.cat([self.draw(mean, 1, generator) for _ in range(count)])
 
+    def outputs(
+        self, network: BatchedNetwork, layout: Layout, draws: Tensor, x: Inputs, **how: Any
+    ) -> Tensor:
+        return network(layout, draws, x, **how)
+
+    def predict(
+        self, network: BatchedNetwork, layout: Layout, likelihood: Likelihood, x: Inputs, **how: Any
+    ) -> Predictive:
+        return Predictive(chunks.outputs(network, layout, self, x, **how), likelihood)
+
     def state(self) -> dict[str, Tensor]:
         """What is saved besides the means and the marginal stds, each ``[K, ...]``."""
         tensors = {**dict(self.named_parameters()), **dict(self.named_buffers())}
@@ -100,8 +119,18 @@ class Posterior(nn.Module):
     def restore(self, counts: Sequence[int], std: Tensor, state: Mapping[str, Tensor]) -> None:
         """Become the posterior of other weights. Parameters stay the same objects."""
         self._set_counts(counts, std.device)
+        self.check_state(state)
         for name, tensor in self.state().items():
             tensor.data, tensor.grad = state[name].detach().to(tensor, copy=True), None
+
+    def check_state(self, state: Mapping[str, Tensor]) -> None:
+        for name, own in self.state().items():
+            columns = own.shape[1:] if self.is_variational else state[name].shape[1:]
+            if state[name].shape != (len(self.member), *columns):
+                raise ValueError(
+                    f"{type(self).__name__}.{name} must have a row for each Bayesian weight: shape "
+                    f"{(len(self.member), *columns)}; got {tuple(state[name].shape)}"
+                )
 
     def _set_counts(self, counts: Sequence[int], device: torch.device) -> None:
         self.counts = tuple(counts)

@@ -1,68 +1,64 @@
 """Fitting the noise, or the temperature of classes, to rows that a member has not trained on."""
 
 import copy
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pbnn_core.models.likelihoods import (
-    BernoulliLikelihood,
-    CategoricalLikelihood,
-    Likelihood,
-    log_prob_of_rows,
-)
-from pbnn_core.models.posteriors import MeanField
-from pbnn_core.models.training.held_out import HeldOut, Part
+from pbnn_core.models.ensemble import Ensemble
+from pbnn_core.models.inferring.held_out import HeldOut, Part
+from pbnn_core.models.likelihoods import log_prob_of_rows
 
-if TYPE_CHECKING:
-    from pbnn_core.models.partial_bayes import PartialBayes
-
-DRAWS = 16
+_DRAWS = 16
 _OTHERS = 8  # members whose disagreement is looked at
 # Weak priors on the logarithms of the changes, which matter only when few rows are held out.
 _PULL_ON_TEMPERATURE, _PULL_ON_NOISE = 2.0, 0.05
+_SHRINK, _MOST_SHRINKS = 0.2, 5  # of a posterior's variance, while it harms the held-out rows
+_HARM = 0.005  # nats a row
 
 
-class CalibratesItself(Likelihood):
-    """A likelihood whose noise comes from the network, and which knows how to correct that."""
+class Calibration:
+    """A likelihood whose noise comes from the network may subclass this, and then replaces it."""
 
-    def training_log_prob(self, output: Tensor, y: Tensor) -> Tensor:
-        """What training maximises in place of ``log_prob``."""
-        raise NotImplementedError
+    def score(self, model: Ensemble, held: HeldOut) -> Tensor:
+        """Each team's held-out log-likelihood a row, as it would be after calibration. Unlike the
+        raw one, it goes on rising while the mean improves, even if the noise has shrunk too far."""
+        outputs = held.outputs(model, 2 * model.weight_posterior.is_variational)
+        return Likeliest(model, held, list(map(Part.pick, held.parts, outputs))).scores
 
-    def score(self, model: "PartialBayes", held: HeldOut) -> float:
-        """The held-out rows' total log-likelihood, after a rough calibration."""
-        raise NotImplementedError
+    def calibrate(self, model: Ensemble, held: HeldOut) -> None:
+        """Before any Laplace posterior is found."""
+        found = _of_ensemble(model, held, _DRAWS * model.weight_posterior.is_variational)
+        self._without_laplace = found.scores
+        found.apply(model)
 
-    def calibrate(self, model: "PartialBayes", held: HeldOut, *, with_laplace: bool) -> None:
-        raise NotImplementedError
-
-    def directions(self, output: Tensor) -> Iterator[Tensor]:
-        """Their outer products add up to the Fisher information that the posterior should use."""
-        raise NotImplementedError
-
-
-def score(model: "PartialBayes", held: HeldOut) -> Tensor:
-    """Each team's held-out log-likelihood a row, as it would be after calibration. Unlike the raw
-    one, it goes on rising while the mean improves, even if the noise has shrunk too far."""
-    if isinstance(model.likelihood, CalibratesItself):
-        return model.likelihood.score(model, held) / held.rows
-    outputs = held.outputs(model, 2 * isinstance(model.weight_posterior, MeanField))
-    picked = [part.pick(output) for part, output in zip(held.parts, outputs, strict=True)]
-    return Calibration(model, held, picked).scores
+    def calibrate_with_laplace(self, model: Ensemble, held: HeldOut) -> None:
+        """Rows like the training rows would often choose no posterior at all. So an inferred prior
+        is narrowed only for as long as they are clearly the worse for it."""
+        posterior: Any = model.weight_posterior
+        for attempt in range(_MOST_SHRINKS + 1):
+            found = _of_ensemble(model, held, _DRAWS)
+            harms = found.scores < self._without_laplace - _HARM - 1 / held.rows.clamp_min(1)
+            if not (model.infers_prior and harms.any()) or attempt == _MOST_SHRINKS:
+                break
+            factors = torch.where(harms, _SHRINK**0.5, 1)[held.team].to(posterior.deviations)
+            posterior.deviations = posterior.deviations * factors[posterior.member, None]
+        model.inferred["laplace_temperature"] = float(found.apply(model).mean())
 
 
-def best(model: "PartialBayes", held: HeldOut, samples: int) -> "Calibration":
-    """The calibration of the whole ensemble, with that many draws, or at the means."""
+def of(model: Ensemble) -> Calibration:
+    return model.likelihood if isinstance(model.likelihood, Calibration) else Calibration()
+
+
+def _of_ensemble(model: Ensemble, held: HeldOut, samples: int) -> "Likeliest":
+    """With that many draws, or at the means."""
     modes = held.outputs(model)
-    outputs = held.outputs(model, samples) if samples else modes
-    picked = [part.pick(output) for part, output in zip(held.parts, outputs, strict=True)]
+    picked = list(map(Part.pick, held.parts, held.outputs(model, samples) if samples else modes))
     if held.teams == 1 and model.members > 2:
         picked = list(map(_with_disagreement, held.parts, picked, modes))
-    return Calibration(model, held, picked)
+    return Likeliest(model, held, picked)
 
 
 def _with_disagreement(part: Part, picked: Tensor, modes: Tensor) -> Tensor:
@@ -74,11 +70,11 @@ def _with_disagreement(part: Part, picked: Tensor, modes: Tensor) -> Tensor:
     return picked[turns % len(picked)] + 2**0.5 * (others - others.mean(0))[turns % len(others)]
 
 
-class Calibration:
+class Likeliest:
     """The likelihood's parameters, or else a temperature, under which the held-out targets are
     likeliest. ``outputs`` are each part's draws for its held-out rows."""
 
-    def __init__(self, model: "PartialBayes", held: HeldOut, outputs: list[Tensor]) -> None:
+    def __init__(self, model: Ensemble, held: HeldOut, outputs: list[Tensor]) -> None:
         from scipy.optimize import minimize  # importing the package loads torch and numpy only
 
         self._held, self._outputs = held, outputs
@@ -86,8 +82,9 @@ class Calibration:
         self._free: list[Tensor] = [p for p in self._likelihood.parameters() if p.requires_grad]
         self._pull, like = _PULL_ON_NOISE, model.weight_layout.loc
         self._log_temperature = like.new_zeros(model.members, 1)
-        is_classes = isinstance(model.likelihood, BernoulliLikelihood | CategoricalLikelihood)
-        self._has_temperature = is_classes and not (self._free or model.is_specified)
+        self._has_temperature = model.likelihood.has_temperature and not (
+            self._free or model.is_specified
+        )
         if self._has_temperature:
             self._free, self._pull = [self._log_temperature.requires_grad_()], _PULL_ON_TEMPERATURE
         sizes = held.by_team(torch.ones(model.members, 1))
@@ -124,7 +121,7 @@ class Calibration:
         return -float(total.sum()), -slopes.flatten().numpy()
 
     @torch.no_grad()
-    def apply(self, model: "PartialBayes") -> Tensor:
+    def apply(self, model: Ensemble) -> Tensor:
         """Gives each member's new temperature over its old one."""
         layout, temperature = model.weight_layout, self._log_temperature.exp()
         if self._has_temperature:

@@ -1,30 +1,21 @@
-"""Recording what was inferred for a model, changing the model to match, and saying it in words.
+"""Recording in ``model.inferred`` what was chosen, changing the model to match, and saying it."""
 
-``model.inferred`` is plain data, and is saved as JSON. It is empty until something is inferred.
-"""
-
-import contextlib
-import copy
 import json
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pbnn_core import _random
-from pbnn_core.models import likelihoods
+from pbnn_core.models import _start, likelihoods
+from pbnn_core.models.batches import Batches
+from pbnn_core.models.ensemble import Ensemble
+from pbnn_core.models.posterior import Posterior
 from pbnn_core.models.posteriors import FAMILIES
-from pbnn_core.models.selection import rules
-
-if TYPE_CHECKING:
-    from pbnn_core.models.batches import Batches
-    from pbnn_core.models.partial_bayes import PartialBayes
+from pbnn_core.models.priors import GaussianPrior
 
 #: The most weights of a member that a Laplace posterior takes, unless it is given more.
 LAPLACE_WEIGHTS = 1000
-#: The values of ``inference=`` with which anything is inferred.
-INFERRING = ("auto", "laplace", "mcmc")
 _LIKELIHOODS: dict[str, Any] = {
     "Gaussian": likelihoods.GaussianLikelihood,
     "skewed": likelihoods.SkewedLikelihood,
@@ -33,9 +24,18 @@ _LIKELIHOODS: dict[str, Any] = {
 }
 
 
-def infer_likelihood(model: "PartialBayes", data: "Batches") -> None:
+def infers(model: Ensemble) -> bool:
+    found_later = (name for name, family in FAMILIES.items() if not family.is_variational)
+    return model.inference in ("auto", *found_later)
+
+
+def needs_kl(model: Ensemble) -> bool:
+    return "kl" not in model.unsaid or not isinstance(model.prior, GaussianPrior)
+
+
+def infer_likelihood(model: Ensemble, data: Batches) -> None:
     """Booleans are Bernoulli; integers that lack one axis of the outputs are classes."""
-    if "likelihood" not in model.unsaid or "likelihood" in model.inferred:
+    if not infers(model) or "likelihood" not in model.unsaid or "likelihood" in model.inferred:
         return
     y, shape = data.example[1], data.first_output.shape[3:]
     sizes = [size for size in y.shape[1:] if size != 1]
@@ -58,42 +58,47 @@ def infer_likelihood(model: "PartialBayes", data: "Batches") -> None:
         set_likelihood(model, "Gaussian", {"outputs": shape[0] if len(shape) == 1 else 1})
 
 
-def laplace_count(model: "PartialBayes") -> int | None:
+def laplace_count(model: Ensemble) -> int | None:
     """How many weights a Laplace posterior should take; None if the user has chosen them."""
     if "subset" not in model.unsaid:
         return None
     return min(model.weight_layout.size_of(model.eligible), LAPLACE_WEIGHTS)
 
 
-def set_likelihood(model: "PartialBayes", name: str, options: Mapping[str, Any]) -> None:
+def set_likelihood(model: Ensemble, name: str, options: Mapping[str, Any]) -> None:
     made = _LIKELIHOODS[name](**options)
     model.likelihood = likelihoods.with_member_axis(made, model.members).to(model.weight_layout.loc)
     model.inferred["likelihood"] = [name, dict(options)]
 
 
-def set_family(model: "PartialBayes", name: str, *, count: int | None = None) -> None:
+def set_family(model: Ensemble, name: str, *, count: int | None = None) -> None:
     """With a ``count``, that many random weights become the Bayesian ones."""
-    layout = model.weight_layout
+    layout, members = model.weight_layout, model.members
     model.inferred["family"] = name
     if count is not None and set(layout.counts) != {count}:
         dense = layout.dense()
         weights = {name: dense["mean"][name][0] for name in model.eligible}
-        how: dict[str, Any] = {"members": model.members}
-        masks = [
-            rules.choose("random", count, weights, member=m, generator=stream, **how)
-            for m in range(model.members)
-            for stream in [_random.generator(_random.derive(model.seed, "mask", m))]
-        ]
-        dense["mask"] |= {
-            n: torch.stack([m[n] for m in masks]).to(layout.index) > 0 for n in weights
-        }
+        dense["mask"] |= _start.masks([weights] * members, [count] * members, "random", model.seed)
         layout.pack(dense)
     elif type(model.weight_posterior) is FAMILIES[name]:
         return
-    model.set_posterior(FAMILIES[name])
+    new_posterior(model, name)
 
 
-def export(model: "PartialBayes") -> dict[str, Tensor]:
+def new_posterior(model: Ensemble, family: str | type[Posterior]) -> None:
+    """For the weights that are Bayesian now."""
+    layout, kind = model.weight_layout, FAMILIES[family] if isinstance(family, str) else family
+    stds = torch.full_like(layout.index, model.initial_std, dtype=torch.float64)
+    model.weight_posterior = posterior = kind(layout.counts, stds)
+    for part in (model.prior, model.likelihood, posterior):
+        part.to(layout.loc)
+    posterior.check_state(posterior.state())
+    if model.rescale_prior and not posterior.is_variational:
+        shares = layout.loc.new_tensor(layout.counts) / layout.size_of(model.eligible)
+        posterior.inclusion = shares[posterior.member]
+
+
+def export(model: Ensemble) -> dict[str, Tensor]:
     """What a saved state needs besides the weights, the posterior and the likelihood's tensors."""
     units = model.weight_layout.units
     state = {f"units.{n}": t.detach().expand(model.members, -1).clone() for n, t in units.items()}
@@ -103,7 +108,7 @@ def export(model: "PartialBayes") -> dict[str, Tensor]:
     return state
 
 
-def restore(model: "PartialBayes", state: Mapping[str, Tensor]) -> None:
+def restore(model: Ensemble, state: Mapping[str, Tensor]) -> None:
     """Become a model that can take ``state``. One with no record had nothing inferred."""
     record = json.loads(bytes(state["inferred"].tolist())) if "inferred" in state else {}
     layout, default = model.weight_layout, ["Gaussian", {"outputs": 1}]
@@ -122,41 +127,16 @@ def restore(model: "PartialBayes", state: Mapping[str, Tensor]) -> None:
     model.inferred = record
 
 
-@contextlib.contextmanager
-def undone_on_error(model: "PartialBayes") -> Iterator[None]:
-    """Whatever goes wrong inside the block, the model is as it was."""
-    attributes = [
-        (module, {k: copy.copy(v) if isinstance(v, dict) else v for k, v in vars(module).items()})
-        for module in model.modules()
-    ]
-    tensors = [*model.moving(), *model.likelihood.buffers()]
-    values = [tensor.detach().clone() for tensor in tensors]
-    try:
-        yield
-    except BaseException:
-        for module, saved in attributes:
-            vars(module).clear()
-            vars(module).update(saved)
-        for tensor, value in zip(tensors, values, strict=True):
-            tensor.data, tensor.grad = value, None
-        raise
-
-
-def summary(model: "PartialBayes") -> str:
-    record, layout, likelihood = model.inferred, model.weight_layout, model.likelihood
-    family = {kind: name for name, kind in FAMILIES.items()}.get(type(model.weight_posterior))
-    names = {"mean_field": "mean-field Gaussian", "laplace": "Laplace", "mcmc": "sampled"}
+def summary(model: Ensemble) -> str:
+    record, layout = model.inferred, model.weight_layout
+    family = type(model.weight_posterior).__name__
+    family = {"MeanField": "mean-field Gaussian", "Samples": "sampled"}.get(family, family)
     counts = " to ".join(f"{count:,}" for count in sorted({min(layout.counts), max(layout.counts)}))
+    each = f" in each of {model.members}" if model.members > 1 else ""
     lines = [
-        f"Posterior: {names.get(str(family), type(model.weight_posterior).__name__)}, over "
-        f"{counts} of {layout.size:,} weights" + (model.members > 1) * f" in each of {len(model)}",
-        f"Likelihood: {type(likelihood).__name__.removesuffix('Likelihood')}",
+        f"Posterior: {family}, over {counts} of {layout.size:,} weights{each}",
+        f"Likelihood: {model.likelihood.describe()}",
     ]
-    if isinstance(likelihood, likelihoods.SkewedLikelihood):
-        lines[-1] = "Likelihood: Gaussian on a logarithmic scale; for a typical target"
-    if isinstance(likelihood, likelihoods.GaussianLikelihood):
-        stds = torch.atleast_2d(torch.as_tensor(likelihood.std)).mean(0).tolist()
-        lines[-1] += f", noise std {', '.join(f'{std:.3g}' for std in stds[:6])}"
     scaled = [
         n for n, key in (("inputs", "input_scale"), ("targets", "centre")) if key in layout.units
     ]

@@ -1,8 +1,8 @@
-"""The training objective of a plain regression network, arranged for a CPU's cache.
+"""A plain regression network's squared error and its gradient, arranged for a CPU's cache.
 
 Autograd finishes the forward pass of every draw before it starts back, so each activation goes
 out to main memory and returns. Here a few draws at a time go forward and back by hand, in buffers
-that stay in the cache. The noise and the result are those of ``PartialBayes.loss_terms``.
+that stay in the cache. That is over twice as fast for the paper's networks, with the same result.
 """
 
 import math
@@ -14,134 +14,94 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pbnn_core.models._batched import hooks, precision
+from pbnn_core.models._batched import precision
 from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models._batched.layout import Layout
-from pbnn_core.models.likelihoods import GaussianLikelihood
+from pbnn_core.models.batches import Batch
+from pbnn_core.models.ensemble import Ensemble
 from pbnn_core.models.networks import RBFActivation, rbf
-from pbnn_core.models.partial_bayes import PartialBayes
-from pbnn_core.models.posteriors import FAMILIES, MeanField
-from pbnn_core.models.priors import GaussianPrior
 
 _BLOCK = 2**18  # hidden activations in one block; the best power of 2 on the paper's networks
 _MOST_WEIGHTS = 2**19  # of a member; with more, reordering them costs more than the cache saves
-_LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
-_aten = torch.ops.aten
 
 # (write the value of z into a; turn the gradient g in a into that in z; a factor left out of it)
 _ACTIVATIONS: dict[type, tuple[Any, Any, float]] = {
     RBFActivation: (lambda z, a: rbf(z, out=a), lambda g, z, a: g.mul_(z).mul_(a), -2),
     nn.ReLU: (lambda z, a: torch.clamp_min(z, 0, out=a), lambda g, z, a: g.mul_(a.sign()), 1),
-    nn.Tanh: (
-        lambda z, a: torch.tanh(z, out=a),
-        lambda g, z, a: _aten.tanh_backward.grad_input(g, a, grad_input=g),
-        1,
-    ),
+    nn.Tanh: (lambda z, a: torch.tanh(z, out=a), lambda g, z, a: g.addcmul_(g * a, a, value=-1), 1),
 }
 
 
-def supports(model: PartialBayes, x: Inputs) -> bool:
-    layout, likelihood = model.weight_layout, model.likelihood
-    if not (model.batched_network.is_mlp and isinstance(x, Tensor) and x.ndim == 2):
+def serves(model: Ensemble, x: Inputs) -> bool:
+    layout, noise = model.weight_layout, model.likelihood.noise_parameter
+    if not model.batched_network.is_stacked_mlp(x):
         return False
     layers = list(model.batched_network.template.module)
     names = [f"{i}.{kind}" for i in range(0, len(layers), 2) for kind in ("weight", "bias")]
     return (
-        type(model) is PartialBayes
-        and type(model.weight_posterior) in FAMILIES.values()
-        and layout.loc.device.type == "cpu"
+        layout.loc.device.type == "cpu"
         and layout.floats in ((torch.float32,), (torch.float64,))
         and not precision.autocast_dtype(layout.loc.device)
         and layout.size <= _MOST_WEIGHTS
-        and not (layout.hooks or hooks.are_global() or hooks.on_parameters(model))
+        and not (layout.hooks or layout.units)
         and layout.train_points
-        and not layout.units
-        and all(parameter.requires_grad for parameter in model.parameters())
         and layout.packed == names
         and len(layers) % 2 == 1
         and all(type(layer) in _ACTIVATIONS for layer in layers[1::2])
-        and type(likelihood) is GaussianLikelihood
-        and (likelihood.log_scale is None or likelihood.log_scale.shape[1] == 1)
+        and model.likelihood.is_gaussian
+        and (noise is None or noise.shape[1] == 1)
     )
 
 
-class Objective:
-    """Called like ``PartialBayes.loss_terms``, with batches of one size and a fixed ``samples``.
+class SquaredError:
+    """For a fixed number of ``samples``, and batches of the size that ``data`` has."""
 
-    It sets the parameters' gradients itself. A term that it leaves to autograd requires grad.
-    """
-
-    def __init__(self, model: PartialBayes, rows: int, samples: int, per_member: bool) -> None:
+    def __init__(self, model: Ensemble, data: Any, samples: int) -> None:
         layout, layers = model.weight_layout, list(model.batched_network.template.module)
-        self.samples = (
-            samples if any(layout.counts) and type(model.weight_posterior) is MeanField else 1
-        )
+        rows, self.member = data.batch_size, model.weight_posterior.member
         room = max(_BLOCK // (rows * sum(layer.out_features for layer in layers[::2])), 1)
-        parts = math.ceil(layout.members / room)
-        members = math.ceil(layout.members / parts)
-        group = max(g for g in range(1, room // members + 1) if self.samples % g == 0)
-        self.counts = torch.tensor(layout.counts)
-        scratch: dict[Any, Tensor] = {}
-        shared = layout, layers, group, rows, per_member, scratch
+        members = math.ceil(layout.members / math.ceil(layout.members / room))
+        group = max(g for g in range(1, room // members + 1) if samples % g == 0)
+        shared: Any = layout, layers, group, rows, data.per_member, {}
         self.blocks = [
-            _Block(slice(m, min(m + members, layout.members)), *shared)
-            for m in range(0, layout.members, members)
+            _Block(slice(first, min(first + members, layout.members)), *shared)
+            for first in range(0, layout.members, members)
         ]
 
-    def __call__(
-        self,
-        model: PartialBayes,
-        x: Tensor,
-        y: Tensor,
-        *,
-        dataset_size: int,
-        samples: int,
-        weights: Tensor | None,
-        generator: torch.Generator,
-        per_member: bool = False,
-    ) -> dict[str, Tensor]:
-        layout, posterior = model.weight_layout, model.weight_posterior
-        if isinstance(posterior, MeanField):
-            noise, std = posterior.noise(self.samples, generator), posterior.log_std.exp()
-        else:  # the others train the mode
-            noise = std = layout.loc.new_zeros(1, len(layout.index))
-        with torch.no_grad():
-            x = x if per_member else x[None]
-            rows = x.shape[1]
-            targets = y.reshape(len(x), rows, -1).mT.to(noise.dtype)
-            batch = layout.loc, noise * std, x.mT, targets, weights
-            parts = zip(*(block.run(*batch) for block in self.blocks), strict=True)
-            squares, loc_grad, log_std_grad = (torch.cat(p) if p[1:] else p[0] for p in parts)
+    @torch.no_grad()
+    def __call__(self, table: Tensor, draws: Tensor, batch: Batch) -> tuple[Tensor, ...]:
+        """Half of each member's squared error, summed over the rows and the ``draws``
+        ``[samples, K]``; and its gradients in the points of ``table`` and in the draws."""
+        x, y, weights = batch
+        x = x if x.ndim == 3 else x[None]
+        y = y.reshape(*x.shape[:2], -1).mT.to(table.dtype)
+        results = [block.run(table, draws, x.mT, y, weights) for block in self.blocks]
+        errors, in_points, in_draws = zip(*results, strict=True)
+        return torch.cat(errors), torch.cat(in_points), torch.cat(in_draws, 1)
 
-            likelihood: Any = model.likelihood
-            scale = dataset_size / rows
-            count = scale * targets.shape[1] * (rows if weights is None else weights.sum(1))
-            if likelihood.log_scale is None:
-                log_noise: Any = math.log(likelihood.std)
-                factor = by_row = by_weight = scale / self.samples / likelihood.std**2
-            else:
-                log_noise = likelihood.log_scale[:, 0]
-                factor = (-2 * log_noise).exp_().mul_(scale / self.samples)
-                by_row, by_weight = factor[:, None], factor.index_select(0, posterior.member)
-                likelihood.log_scale.grad = (count - squares * factor)[:, None]
-            terms = {"nll": squares.mul_(factor / 2).add_(count * (log_noise + _LOG_ROOT_TWO_PI))}
-            layout.loc.grad, prior = loc_grad.mul_(by_row), model.prior
-            is_plain = not model.samples_kl
-            if isinstance(posterior, MeanField):
-                posterior.log_std.grad = log_std_grad.mul_(by_weight)
-            if isinstance(posterior, MeanField) and type(prior) is GaussianPrior and is_plain:
-                means, prior_precision = layout.from_center(layout.bayesian_means()), prior.std**-2
-                loc_grad.view(-1).index_add_(0, layout.index, means, alpha=prior_precision)
-                log_std_grad.addcmul_(std, std, value=prior_precision).sub_(1)
-                kl = prior.kl(means, posterior.log_std)
-                terms["kl"] = torch.segment_reduce(kl, "sum", lengths=self.counts)
-                if model.weight_decay:
-                    offset = layout.offset_of_points()
-                    loc_grad.add_(offset, alpha=model.weight_decay)
-                    terms["decay"] = offset.square().sum(1) * (model.weight_decay / 2)
-                return terms
-        draws = layout.table(layout.bayesian_means() + std * noise)
-        return terms | model.penalties(draws)
+    def log_likelihood(self, model: Ensemble, draws: Tensor, batch: Batch) -> Tensor:
+        """Each member's total over the rows, averaged over the draws, for autograd."""
+        (x, y, weights), likelihood = batch, model.likelihood
+        error = _Differentiated.apply(model.weight_layout.loc, draws, self, batch) / len(draws)
+        targets = (
+            y.numel() / x.shape[:-1].numel() * (x.shape[-2] if weights is None else weights.sum(1))
+        )
+        log_std = likelihood.noise_parameter
+        log_std = error.new_tensor(likelihood.std).log() if log_std is None else log_std[:, 0]
+        return -error * (-2 * log_std).exp() - targets * (log_std + math.log(2 * math.pi) / 2)
+
+
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, draws: Tensor, run: SquaredError, batch: Batch) -> Tensor:
+        error, ctx.in_points, ctx.in_draws = run(table, draws, batch)
+        ctx.member = run.member
+        return error
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+        by_weight = slope.index_select(0, ctx.member)
+        return ctx.in_points.mul_(slope[:, None]), ctx.in_draws.mul_(by_weight), None, None
 
 
 class _Block:
@@ -215,40 +175,37 @@ class _Block:
                 partial(differentiate, g[i], z[i], a[i][:, :-1]),
             ]
             self.factors[: sum(layer.numel() for layer in w[: i + 1])] *= factor
-        self.bayesian_factors = self.factors[self.places]
+        self.draw_factors = self.factors[self.places]
+        self.factors[self.places] = 0
 
     @np.errstate(all="ignore")  # fit reports an overflow, with its step
     def run(
-        self, means: Tensor, deviations: Tensor, x: Tensor, y: Tensor, weights: Tensor | None
+        self, table: Tensor, draws: Tensor, x: Tensor, y: Tensor, weights: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Sums over all draws: the squared error, and half its gradient in means and log stds."""
-        means, deviations = means[self.members], deviations[:, self.bayesian]
-        if weights is not None:
-            weights = weights[self.members].unsqueeze(1)
+        table, draws, y = table[self.members], draws[:, self.bayesian], y[self.data]
         self.inputs.copy_(x[self.data])
-        y = y[self.data]
-        torch.index_select(means.view(-1), 0, self.source, out=self.flat)
-        centre = self.flat.index_select(0, self.places)
+        torch.index_select(table.view(-1), 0, self.source, out=self.flat)
         squares, total = torch.zeros_like(self.output), torch.zeros_like(self.flat)
-        log_std_grad = torch.zeros_like(centre)
-        for deviation in deviations.reshape(len(deviations) // self.group, len(centre)):
-            self.flat.scatter_(0, self.places, centre + deviation)
+        groups = draws.reshape(len(draws) // self.group, len(self.places))
+        in_draws = groups.new_empty(groups.shape)
+        for group, gradient in zip(groups, in_draws, strict=True):
+            self.flat.scatter_(0, self.places, group)
             for call in self.forward:
                 call()
             error = torch.sub(self.output, y, out=self.output_grad)
             if weights is None:
                 squares.addcmul_(error, error)
             else:
-                squares.addcmul_(error.clone(), error.mul_(weights))
+                squares.addcmul_(error.clone(), error.mul_(weights[self.members, None]))
             for call in self.backward:
                 call()
             total += self.flat_grad
-            log_std_grad.addcmul_(self.flat_grad.index_select(0, self.places), deviation)
-        total = total.mul_(self.factors).index_select(0, self.back)
+            torch.index_select(self.flat_grad, 0, self.places, out=gradient)
+        in_points = total.mul_(self.factors).index_select(0, self.back)
         return (
-            squares.flatten(2).sum((0, 2)),
-            total.view(self.group, *means.shape).sum(0),
-            log_std_grad.mul_(self.bayesian_factors).view(self.group, len(self.index)).sum(0),
+            squares.flatten(2).sum((0, 2)) / 2,
+            in_points.view(self.group, *table.shape).sum(0),
+            in_draws.mul_(self.draw_factors).view(draws.shape),
         )
 
 

@@ -1,29 +1,21 @@
 """Choosing the Bayesian weights at random, with a higher chance for those that matter more."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
 from pbnn_core import _random
 from pbnn_core.models.batches import Batches
-from pbnn_core.models.posteriors.laplace import weighted_jacobians
-
-if TYPE_CHECKING:
-    from pbnn_core.models.partial_bayes import PartialBayes
+from pbnn_core.models.ensemble import Ensemble
+from pbnn_core.models.posteriors.curvature import weighted_jacobians
 
 # A weight that no training row depends on may still matter elsewhere. With no chance of being
 # chosen, it would be missing from the estimate of the tangent kernel.
 _UNIFORM_SHARE = 0.1
 
 
-def choose(
-    model: "PartialBayes", data: Batches, seed: int, progress: bool
-) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Masks with the model's counts, and each weight's probability of being in them, by name.
-
-    The probability grows with the norm of the weight's column in the Jacobian of the training rows.
-    """
+def choose(model: Ensemble, data: Batches, seed: int, progress: bool) -> None:
+    """Give the model new masks with the same counts. A weight's probability of being in them grows
+    with the norm of its column in the Jacobian of the training rows."""
     old = model.weight_layout
     dense = old.dense()
     dense["mask"] |= {name: torch.ones_like(dense["mask"][name]) for name in model.eligible}
@@ -34,19 +26,16 @@ def choose(
     if not squares.isfinite().all():
         raise FloatingPointError("the gradients are not finite")
     masks, chances = [], []
-    for member, (norms, count) in enumerate(
-        zip(squares.cpu().abs().sqrt(), old.counts, strict=True)
-    ):
-        shares = (
-            (norms / norms.sum())
-            .nan_to_num(0)
-            .lerp(norms.new_tensor(1 / len(norms)), _UNIFORM_SHARE)
-        )
+    for member, norms in enumerate(squares.cpu().abs().sqrt()):
+        shares, count = (norms / norms.sum()).nan_to_num(0), old.counts[member]
+        shares = (1 - _UNIFORM_SHARE) * shares + _UNIFORM_SHARE / len(shares)
         chances.append(inclusion_probabilities(shares, count))
         generator = _random.generator(_random.derive(seed, "importance", member))
         masks.append(systematic_sample(chances[-1], count, generator))
     mask, chance = (whole.split(torch.stack(p).to(old.loc.device)) for p in (masks, chances))
-    return dense["mask"] | mask, dense["mask"] | chance
+    old.pack(dense | {"mask": dense["mask"] | mask})
+    if model.rescale_prior:
+        model.weight_posterior.inclusion = old.gather(old.join(dense["mask"] | chance)).to(old.loc)
 
 
 def inclusion_probabilities(shares: Tensor, count: int) -> Tensor:

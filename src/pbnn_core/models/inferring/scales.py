@@ -1,23 +1,19 @@
 """Inferring the units of the inputs and of the targets, from each member's own rows."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pbnn_core.models import likelihoods as kinds
 from pbnn_core.models._batched import inputs
 from pbnn_core.models._batched.rows import Layer
 from pbnn_core.models.batches import Batches
-from pbnn_core.models.training.pilot import Pilot
+from pbnn_core.models.ensemble import Ensemble
+from pbnn_core.models.inferring import choices, pretrained
+from pbnn_core.models.inferring.pilot import Pilot
+from pbnn_core.models.priors import SparseInputs
 
-if TYPE_CHECKING:
-    from pbnn_core.models.partial_bayes import PartialBayes
-
-#: Their outputs are in the targets' units.
-LOCATIONS = (kinds.GaussianLikelihood, kinds.StudentTLikelihood, kinds.SkewedLikelihood)
-_COUNTS = (kinds.PoissonLikelihood, kinds.NegativeBinomialLikelihood)
 _FIRST_NOISE = (0.01, 0.3)  # of the targets' std; within that, it is half of the pilot's
 _FARTHEST = 8  # standard units; no training input lies further out, however rare its value
 _BENDS = (3, 1, 0.3, 0.1, 0.02)  # those tried, over the typical target
@@ -27,32 +23,52 @@ _LEAST_GAIN, _AS_GOOD = 2, 15  # nats
 _NO_NOISE = 0.12  # of the targets' std
 
 
-def infer_units(model: "PartialBayes", data: Batches, *, may_skew: bool) -> None:
-    """With ``may_skew`` the likelihood may become a skewed one.
+def infer(model: Ensemble, data: Batches) -> None:
+    """The units, and a start for the noise.
 
-    Units must not change which functions the network can be. So it must begin, or end, with a
-    linear layer; and without a bias there, nothing is subtracted.
+    Units are never inferred for a network that came trained; and again only if it is of no use for
+    these data. A prior and a noise that are both given, or a prior on particular inputs, speak of
+    the data as they are.
     """
+    layout, record = model.weight_layout, model.inferred
+    if "centre" not in layout.units:  # an earlier fit's temperature is no unit
+        layout.set_units({name: t for name, t in layout.units.items() if name != "unit"})
+    if is_first := "was_trained" not in record:
+        record["was_trained"] = pretrained.is_trained(model, data)
+    if not (model.is_specified or isinstance(model.prior, SparseInputs) or record["was_trained"]):
+        if is_first or "method" in record and not pretrained.beats_a_constant(model, data):
+            layout.set_units(_units(model, data))
+        name, options = record.get("likelihood", ("", {}))
+        if name in ("Gaussian", "skewed"):
+            choices.set_likelihood(
+                model, "skewed" if "bend" in layout.units else "Gaussian", options
+            )
+    start_noise(model, data)
+
+
+def _units(model: Ensemble, data: Batches) -> dict[str, Tensor]:
+    """Units must not change which functions the network can be. So it must begin, or end, with a
+    linear layer; and without a bias there, nothing is subtracted."""
     samples, (first, last) = data.samples_by_member(), data.ends
     units = _stacked([_of_inputs(x, first) for x, _ in samples]) if first else {}
-    kind, shape = type(model.likelihood) if last else None, data.first_output.shape[3:]
+    role, shape = model.likelihood.output_role if last else None, data.first_output.shape[3:]
     outputs, is_centred = shape[0] if len(shape) == 1 else 1, bool(last and last.has_bias)
-    if kind is kinds.HeteroscedasticLikelihood:
+    if role == "location and std":
         found = [_standard(y.reshape(-1, shape[-1] // 2), model, is_centred) for _, y in samples]
         units |= {name: values.repeat(1, 2) for name, values in _stacked(found).items()}
         units["is_std"] = torch.arange(shape[-1])[None] >= shape[-1] // 2
-    elif kind in _COUNTS and is_centred:
+    elif role == "log mean" and is_centred:
         means = torch.stack([y.reshape(-1, outputs).double().mean(0) for _, y in samples])
         units |= {"centre": means.clamp_min(0.01).log(), "unit": torch.ones_like(means)}
-    elif kind in LOCATIONS:
+    elif role == "location":
         targets = [y.reshape(-1, outputs).double() for _, y in samples]
         found = [_standard(y, model, is_centred) for y in targets]
-        if may_skew and is_centred and len(shape) < 2:
+        if "likelihood" in model.unsaid and is_centred and len(shape) < 2:
             bends = [_bends(x, y) for (x, _), y in zip(samples, targets, strict=True)]
             if torch.stack(bends).isfinite().any():
                 found = [_skewed(y, own, model) for y, own in zip(targets, bends, strict=True)]
         units |= _stacked(found)
-    model.weight_layout.set_units(units)
+    return units
 
 
 def _stacked(found: list[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -75,7 +91,7 @@ def _of_inputs(x: Any, first: Layer) -> dict[str, Tensor]:
     }
 
 
-def _standard(y: Tensor, model: "PartialBayes", is_centred: bool = True) -> dict[str, Tensor]:
+def _standard(y: Tensor, model: Ensemble, is_centred: bool = True) -> dict[str, Tensor]:
     std, centre = torch.std_mean(y.double(), 0, correction=0)
     dtype, is_constant = model.weight_layout.loc.dtype, y.amax(0) == y.amin(0)
     if (~is_constant & (std < 100 * torch.finfo(dtype).eps * centre.abs())).any():
@@ -118,7 +134,7 @@ def typical(y: Tensor) -> Tensor:
     return y.abs().masked_fill(y == 0, math.nan).nanmedian(0).values.nan_to_num(1)
 
 
-def _skewed(y: Tensor, bends: Tensor, model: "PartialBayes") -> dict[str, Tensor]:
+def _skewed(y: Tensor, bends: Tensor, model: Ensemble) -> dict[str, Tensor]:
     largest = y.abs().amax(0).maximum(typical(y))
     bends = bends.minimum(_STRAIGHT * largest)
     found = _standard(torch.asinh(y / bends), model)
@@ -126,16 +142,16 @@ def _skewed(y: Tensor, bends: Tensor, model: "PartialBayes") -> dict[str, Tensor
 
 
 @torch.no_grad()
-def start_noise(model: "PartialBayes", data: Batches) -> None:
+def start_noise(model: Ensemble, data: Batches) -> None:
     """Noise that is to be learned starts small, and in the targets' units."""
     likelihood: Any = model.likelihood
-    if type(likelihood) not in LOCATIONS or likelihood.log_scale is None:
+    if likelihood.output_role != "location" or likelihood.noise_parameter is None:
         return
     outputs, units = likelihood.log_scale.shape[1], model.weight_layout.units
     samples = data.samples_by_member()
     targets = [y.reshape(-1, outputs).double() for _, y in samples]
     stds = torch.stack([_standard(y, model)["unit"] for y in targets])
-    if isinstance(likelihood, kinds.SkewedLikelihood):
+    if "bend" in units:
         likelihood.typical.copy_(torch.stack([typical(y) for y in targets]))
         # Zeros are as good as rounded: to half of a small target.
         small = [y.abs().masked_fill(y == 0, math.nan).nanquantile(0.1, 0) / 2 for y in targets]

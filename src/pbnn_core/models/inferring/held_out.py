@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +12,7 @@ from pbnn_core import _random
 from pbnn_core.models._batched import inputs
 from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models.batches import Batches, LoaderBatches, TensorBatches
-
-if TYPE_CHECKING:
-    from pbnn_core.models.partial_bayes import PartialBayes
+from pbnn_core.models.ensemble import Ensemble
 
 FOLDS = 8
 MOST_ROWS = 4000  # that are held out in all; more would tell no more
@@ -53,7 +51,7 @@ class HeldOut:
         return values.new_zeros(self.teams, *values.shape[1:]).index_add(0, self.team, values)
 
     @torch.no_grad()
-    def outputs(self, model: "PartialBayes", samples: int = 0) -> list[Tensor]:
+    def outputs(self, model: Ensemble, samples: int = 0) -> list[Tensor]:
         """For each part, in eval mode. With no ``samples`` the weights are at their means."""
         found, was_training = [], model.training
         for part in self.parts:

@@ -1,0 +1,1 @@
+"""Finding from the data what the maker of a model left unsaid."""

@@ -1,0 +1,85 @@
+"""Partial Bayes by Backprop, :eq:`update`; or plain descent, to the mode of a posterior."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pbnn_core import _cuda_graph, _random
+from pbnn_core.models import _fused_mlp
+from pbnn_core.models.batches import Batch, Batches, TensorBatches
+from pbnn_core.models.ensemble import Ensemble
+from pbnn_core.models.objectives import negative_elbo
+from pbnn_core.models.partial_bayes import PartialBayes
+from pbnn_core.models.training.step import Objective, Step
+from pbnn_core.models.training.trainer import Terms, Trainer, check_sizes, set_streams
+
+
+class Adam(Trainer):
+    def __init__(
+        self,
+        model: Ensemble,
+        data: Batches,
+        objective: Objective | None,
+        *,
+        steps: int,
+        lr: float,
+        samples: int,
+        seed: int,
+    ) -> None:
+        self.lr, self.device = lr, model.weight_layout.loc.device
+        self.parameters = [p for p in model.parameters() if p.numel()] or list(model.parameters())
+        fused = self.device.type in ("cpu", "cuda")
+        self.optimizer = torch.optim.Adam(self.parameters, lr=0.0, fused=fused)
+        options = {"dataset_size": data.size, "samples": samples}
+        options |= {"per_member": True} if data.per_member else {}  # an objective need not know it
+        loss = objective or _elbo(model, data, samples)
+        step = Step(model, loss, self.optimizer, seed, **options)
+        is_known = objective is None or _cuda_graph.is_capturable(objective)
+        self.update = step.replayed(steps) if is_known else step
+        self.streams = [step.generator, *_random.global_generators(self.device)]
+
+    def step(self, batch: Batch, number: int, factor: float) -> Terms:
+        lr = self.lr * factor
+        # A graph holds the rate in float32, and eager steps must be the same.
+        self.optimizer.param_groups[0]["lr"] = (
+            float(np.float32(lr)) if self.device.type == "cuda" else lr
+        )
+        return self.update(batch)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "device": self.device.type,
+            "adam": self.optimizer.state_dict()["state"],
+            "streams": [stream.get_state() for stream in self.streams],
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        if state["device"] != self.device.type:
+            raise ValueError(f"state comes from {state['device']}; the model is on {self.device}")
+        adam = copy.deepcopy(state["adam"])
+        own = [parameter for i, parameter in enumerate(self.parameters) if i in adam]
+        check_sizes(own, [adam[i]["exp_avg"] for i in sorted(adam)])
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": adam})
+        set_streams(self.streams, state["streams"])
+
+
+def _elbo(model: Ensemble, data: Any, samples: int) -> Objective:
+    """The model's ``loss_terms``; with the log-likelihood by a faster route, if there is one."""
+    is_plain = type(model) is PartialBayes and isinstance(data, TensorBatches)
+    if not (is_plain and _fused_mlp.serves(model, data.example[0])):
+        return Ensemble.loss_terms
+    varies = model.weight_posterior.is_variational and any(model.bayesian_counts)
+    squared_error = _fused_mlp.SquaredError(model, data, count := samples if varies else 1)
+
+    def loss_terms(
+        model: Ensemble, x: Tensor, y: Tensor, *, weights: Any, generator: Any, **_: Any
+    ) -> Terms:
+        draws = model.training_draws(count, generator)
+        average = squared_error.log_likelihood(model, draws, (x, y, weights)) / data.batch_size
+        return negative_elbo(average[None, :, None], model.penalties(draws), dataset_size=data.size)
+
+    return loss_terms
