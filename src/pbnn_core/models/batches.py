@@ -14,6 +14,7 @@ from pbnn_core import _checks, _random
 from pbnn_core.models._batched import inputs
 from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models._batched.rows import Layer, Probe
+from pbnn_core.models.ensemble import Ensemble
 from pbnn_core.models.likelihoods import CategoricalLikelihood, check_members_are_apart
 
 Batch = tuple[Inputs, Tensor, Tensor | None]
@@ -31,7 +32,7 @@ class _Data:
     #: Inputs that the network takes in one call, and their targets.
     first_set: Rows
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Ensemble) -> None:
         self.model, self._network, self._layout = model, model.batched_network, model.weight_layout
 
     def _prepared(self, x: Inputs, y: Any) -> Rows:
@@ -124,7 +125,7 @@ class TensorBatches(_Data):
 
     def __init__(
         self,
-        model: Any,
+        model: Ensemble,
         x: Inputs,
         y: Any,
         weights: Any = None,
@@ -241,7 +242,7 @@ class TensorBatches(_Data):
 class LoaderBatches(_Data):
     """A DataLoader's batches, pass after pass. Its size is the rows of targets in one pass."""
 
-    def __init__(self, model: Any, loader: data.DataLoader[Any], size: int = 0) -> None:
+    def __init__(self, model: Ensemble, loader: data.DataLoader[Any], size: int = 0) -> None:
         """A ``size`` spares reading the loader to count its rows."""
         super().__init__(model)
         self.loader, sampler = loader, loader.batch_sampler
@@ -352,15 +353,11 @@ class LoaderBatches(_Data):
             held = [items[i] for i in torch.randperm(len(items))[: min(most, len(items) - 1)]]
 
             def loading(order: Any) -> data.DataLoader[Any]:
-                how = (
-                    {"batch_sampler": order}
-                    if is_batched
-                    else {"sampler": order, "batch_size": None}
-                )
                 kept = ("collate_fn", "num_workers", "pin_memory", "worker_init_fn")
-                return data.DataLoader(
-                    loader.dataset, **how, **{k: getattr(loader, k) for k in kept}
-                )
+                options = {name: getattr(loader, name) for name in kept}
+                if is_batched:
+                    return data.DataLoader(loader.dataset, batch_sampler=order, **options)
+                return data.DataLoader(loader.dataset, None, sampler=order, **options)
 
             order = data.BatchSampler(held, size, drop_last=False) if is_batched else held
             batches = list(map(self._batch, loading(order)))
@@ -392,7 +389,7 @@ Batches = TensorBatches | LoaderBatches
 
 
 def for_model(
-    model: Any, x: Inputs, y: Any, weights: Any, batch_size: int | None, per_member: bool
+    model: Ensemble, x: Inputs, y: Any, weights: Any, batch_size: int | None, per_member: bool
 ) -> Batches:
     """They are yet to be checked, since the likelihood may depend on them."""
     if not isinstance(x, data.DataLoader):

@@ -23,7 +23,7 @@ class InTurn(torch.autograd.Function):
     def forward(ctx: Any, call: Any, draws: Tensor, *parts: Tensor) -> Tensor:
         ctx.save_for_backward(draws, *parts)
         ctx.call, ctx.layout, ctx.states = call, call.layout.detached(), {}
-        ctx.autocast, data, results = precision.autocast_as_now(draws.device), call.data_sets(), {}
+        ctx.dtype, data, results = precision.autocast_dtype(draws.device), call.data_sets(), {}
         for copy, tensors, _, _ in _copies(ctx, draws):
             ctx.states[copy] = [s.get_state() for s in _random.global_generators(draws.device)]
             output, buffers = call.working.alone(tensors, data[copy % len(data)], call.training)
@@ -34,10 +34,8 @@ class InTurn(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (draws, *parts), call, layout = ctx.saved_tensors, ctx.call, ctx.layout
-        total, starts = (
-            torch.zeros_like(draws),
-            layout.index.new_tensor([0, *layout.sizes]).cumsum(0),
-        )
+        total, kind = torch.zeros_like(draws), draws.device.type
+        starts = layout.index.new_tensor([0, *layout.sizes]).cumsum(0)
         leaves = [part.detach().requires_grad_(part.requires_grad) for part in parts]
         working = WorkingCopy(call.working.template)  # autograd has threads of its own
         run = working.with_autograd if working.template.differentiates else working.run
@@ -52,7 +50,7 @@ class InTurn(torch.autograd.Function):
                     leaf.register_post_accumulate_grad_hook(move)
                 for i, stream in enumerate(_random.global_generators(draws.device)):
                     stream.set_state(ctx.states[copy][i])
-                with torch.autocast(**ctx.autocast):
+                with torch.autocast(kind, ctx.dtype, bool(ctx.dtype), cache_enabled=False):
                     then = functools.partial(_backward, gradients[0][copy])
                     run(tensors, data[copy % len(data)], call.training, then)
         return None, total, *(leaf.grad for leaf in leaves)

@@ -42,10 +42,8 @@ def by_chunk(
     Rows that interact run together, and then need a backward pass for each direction of each row.
     """
     layout, x = layout.detached(), inputs.apply(lambda part: part.detach().clone(), x)
-    first, room = (
-        inputs.take(x, 0) if per_member else x,
-        _NUMBERS.get(layout.loc.device.type, 2**22),
-    )
+    first = inputs.take(x, 0) if per_member else x
+    room = _NUMBERS.get(layout.loc.device.type, 2**22)
     probe = Probe(network, layout, first)
 
     def along(rows: slice) -> Directions:

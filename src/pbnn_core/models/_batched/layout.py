@@ -189,15 +189,11 @@ class Layout(nn.Module):
             return values
         return values - self.center.view(-1)[self.index % self.center.numel()]
 
-    def offset_of_points(self) -> Tensor:
-        """``[members, P]``: the points less the prior's centre, and 0 in the Bayesian places."""
-        offset = self.means() if self.center is None else self.means() - self.center
-        return offset.flatten().index_fill(0, self.index, 0).view(offset.shape)
-
     def squared_points(self, names: list[str] | None = None) -> Tensor:
         """``[members]``: the squared distance from the prior's centre of the points, or of those
         in some parameters."""
-        offset = self.offset_of_points()
+        offset = self.means() if self.center is None else self.means() - self.center
+        offset = offset.flatten().index_fill(0, self.index, 0).view(offset.shape)
         if names is not None:
             offset = self.join({n: part * (n in names) for n, part in self.split(offset).items()})
         return offset.square().sum(1)

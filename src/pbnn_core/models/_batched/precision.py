@@ -1,7 +1,6 @@
 """Networks in half precision, whose means, stds and losses stay in single precision."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,12 +26,6 @@ def never_to_half(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Ten
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_on else None
-
-
-def autocast_as_now(device: torch.device) -> dict[str, Any]:
-    """The arguments of ``torch.autocast`` for work that is put off, or done again."""
-    dtype, kind = autocast_dtype(device), "cpu" if device.type == "meta" else device.type
-    return {"device_type": kind, "dtype": dtype, "enabled": bool(dtype), "cache_enabled": False}
 
 
 class GradientScale:
