@@ -142,8 +142,8 @@ class Estimator(BaseEstimator):
         dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
         model: Any = self._build(learned).to(device_named(self.device), dtype)
         options = self._options(len(y), groups)
-        with warnings.catch_warnings():  # its chains are an ensemble, whether they mix or not
-            warnings.simplefilter("ignore", MixingWarning)
+        # The chains are an ensemble, whether they mix or not.
+        with warnings.catch_warnings(action="ignore", category=MixingWarning):
             fit(model, x, y, weights=weights, seed=seed, progress=self.progress, **options)
         if is_regressor(self):
             learned |= model.likelihood.found

@@ -15,7 +15,7 @@ from pbnn_core.models.inferring.calibration import Calibration
 from pbnn_core.models.inferring.held_out import HeldOut
 from pbnn_core.models.predictive import DRAWS
 from pbnn_core.tabular._mixture import Mixture, MixtureNoise, calibrated, scale_disagreement
-from pbnn_core.tabular._prediction import outputs, variances
+from pbnn_core.tabular._prediction import outputs
 
 _LEVELS = (0.8, 0.85, 0.9, 0.95)  # the intervals whose coverage is matched
 _MEDIAN_ERROR = 0.6745  # of a standard Gaussian
@@ -36,6 +36,17 @@ class CalibratedMixture(MixtureNoise, Calibration):
         self.samples, self.seed = samples, seed
         self.found = {"calibration": _settings(self.df, [(low, 0, 1, 0, 1) for low in least])}
 
+    def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
+        """In training, the beta-NLL: each row is weighted by the root of its predicted std, so that
+        no hard region is written off as noise. The best distribution at each x is unchanged."""
+        if not self.training:
+            return super().log_prob(output, y)
+        mixture = self.distribution(output)
+        with torch.no_grad():
+            root = mixture.variance.pow(0.25)
+            emphasis = (root / root.mean(2, keepdim=True)).clamp_max(10)
+        return (emphasis * mixture.log_prob(y)).sum(3)
+
     def score(self, model: Ensemble, held: HeldOut) -> Tensor:
         """The best of a coarse grid. Unlike the raw log-likelihood, it goes on rising while the
         mean improves, even if the noise has shrunk to the errors on the training rows."""
@@ -45,9 +56,6 @@ class CalibratedMixture(MixtureNoise, Calibration):
             for t in self._targets(model, held, 2, with_laplace=False)
         )
         return total / held.rows
-
-    def log_prob(self, output: Tensor, y: Tensor) -> Tensor:
-        return (self.training_log_prob if self.training else super().log_prob)(output, y)
 
     def calibrate_with_laplace(self, model: Ensemble, held: HeldOut) -> None:
         self.calibrate(model, held, with_laplace=True)
@@ -67,7 +75,7 @@ class CalibratedMixture(MixtureNoise, Calibration):
             yield slope / stds[..., i, None]
 
     def _targets(
-        self, model: Ensemble, held: HeldOut, samples: int, with_laplace: bool
+        self, model: Any, held: HeldOut, samples: int, with_laplace: bool
     ) -> Iterator["_Target"]:
         rows = []
         for part in held.parts:
@@ -75,9 +83,10 @@ class CalibratedMixture(MixtureNoise, Calibration):
             rows.append((part.x[part.index[at]], part.y[at], part.weights[at].double(), at[0]))
         x, y, weights, member = map(torch.cat, zip(*rows, strict=True))
         output = outputs(model, x, samples, self.seed).double()
-        v = variances(model, x, self.slopes_of_means).double() if with_laplace else None
+        if with_laplace:
+            v = model.weight_posterior.variances(model, x, self.slopes_of_means).double()
         for t, least in enumerate(self.least):
-            own = output[..., t :: len(self.least)], None if v is None else v[..., t]
+            own = output[..., t :: len(self.least)], v[..., t] if with_laplace else None
             yield _Target(*own, y[:, t], weights, member, least)
 
 

@@ -76,15 +76,6 @@ class MixtureNoise(Likelihood):
             m, s2, logit = m[..., 0], s2[..., 0], logit[..., 0]
         return Mixture(logit.log_softmax(0), StudentTWithCDF(self.df, m, s2.sqrt()))
 
-    def training_log_prob(self, output: Tensor, y: Tensor) -> Tensor:
-        """The beta-NLL: each row is weighted by the root of its predicted std, so that a network
-        cannot write a hard region off as noise. The best distribution at each x is unchanged."""
-        mixture = self.distribution(output)
-        with torch.no_grad():
-            root = mixture.variance.pow(0.25)
-            emphasis = (root / root.mean(2, keepdim=True)).clamp_max(10)
-        return (emphasis * mixture.log_prob(y)).sum(3)
-
     def slopes_of_means(self, output: Tensor) -> Iterator[Tensor]:
         """For each target, its mean's gradient in the outputs that are locations."""
         slopes = _OFFSET * self.distribution(output).log_pi.exp().movedim(0, -2)

@@ -6,7 +6,7 @@ Outputs are ``[samples, members, N, ...]``.
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,24 +40,10 @@ def outputs(model: Ensemble, x: Tensor, samples: int, seed: int) -> Tensor:
     return torch.cat(list(model.predict(x, samples, seed=seed).blocks()), 2)
 
 
-def variances(model: Ensemble, x: Tensor, directions: jacobian.Directions) -> Tensor:
-    return cast(Laplace, model.weight_posterior).variances(model, x, directions)
-
-
-def changes(
-    model: Ensemble, x: Tensor, directions: jacobian.Directions, deviations: Tensor
-) -> Tensor:
-    layout = model.weight_layout
-    chunks = jacobian.by_chunk(model.batched_network, layout, x, directions=directions)
-    return torch.cat([linearised.change(layout, J, deviations) for _, _, J in chunks], 2)
-
-
 class Prediction:
     """A fitted model on some rows. ``laplace`` says whether to use that posterior, if it has it."""
 
-    def __init__(
-        self, model: Ensemble, learned: dict[str, Any], samples: int, laplace: bool
-    ) -> None:
+    def __init__(self, model: Any, learned: dict[str, Any], samples: int, laplace: bool) -> None:
         self.model, self.learned, self.like = model, learned, model.weight_layout.loc
         self.samples = max(samples, 32) if learned["inference"] == "mcmc" else samples
         self.laplace = laplace and learned["inference"] == "laplace" and any(model.bayesian_counts)
@@ -73,6 +59,12 @@ class Prediction:
         generator = _random.generator(_random.derive(self.learned["seed"], "predict"), zero.device)
         half = self.model.weight_posterior.draw(zero, (self.samples + 1) // 2, generator)
         return torch.cat([half, -half])[: self.samples]
+
+    def changes(self, x: Tensor, directions: jacobian.Directions) -> Tensor:
+        """Of the linearised outputs along D directions, at each of the deviations."""
+        layout = self.model.weight_layout
+        chunks = jacobian.by_chunk(self.model.batched_network, layout, x, directions=directions)
+        return torch.cat([linearised.change(layout, J, self.deviations) for *_, J in chunks], 2)
 
     def run(self, network: Network, cells: np.ndarray) -> Tensor:
         x = torch.from_numpy(_encoding.encode(cells, self.learned["columns"])).to(self.like)
@@ -112,7 +104,7 @@ class Classes(Prediction):
         logits = self.outputs(x)
         if self.laplace:  # only the logits' differences matter
             each = torch.eye(logits.shape[-1]).to(logits)
-            found = changes(self.model, x, lambda _: each[1:] - each[0], self.deviations)
+            found = self.changes(x, lambda _: each[1:] - each[0])
             logits = logits + math.sqrt(self.calibration["doubt"]) * pad(found, (1, 0))
         return logits / self.calibration["temperature"]
 
@@ -127,7 +119,7 @@ class Numbers(Prediction):
     """Its outputs end with the variance v of each target's location, since a few draws with little
     noise would give a row of spikes. Only joint draws move the locations instead."""
 
-    def __init__(self, model: Ensemble, learned: dict[str, Any], *arguments: Any) -> None:
+    def __init__(self, model: Any, learned: dict[str, Any], *arguments: Any) -> None:
         super().__init__(model, learned, *arguments)
         self.noise, self.targets = calibrated(self.calibration), len(learned["unit"])
         self.scale = TargetNoise(calibrated(self.calibration, learned["flat"]), learned, self.like)
@@ -150,15 +142,15 @@ class Numbers(Prediction):
     def with_variance(self, x: Tensor) -> Tensor:
         output = self.without_variance(x)
         if self.laplace:  # :eq:`table-doubt`
-            v = self.share * variances(self.model, x, self.noise.slopes_of_means)
-            output[..., -self.targets :] = v.minimum(self.most)
+            v = self.model.weight_posterior.variances(self.model, x, self.noise.slopes_of_means)
+            output[..., -self.targets :] = (self.share * v).minimum(self.most)
         return output
 
     def drawn(self, x: Tensor) -> Tensor:
         if not self.laplace:
             return self.without_variance(x)
-        found = changes(self.model, x, self.noise.slopes_of_means, self.deviations)
-        return moved(self.without_variance(x), self.share.sqrt() * found)
+        changes = self.changes(x, self.noise.slopes_of_means)
+        return moved(self.without_variance(x), self.share.sqrt() * changes)
 
     def averaged(self, plausible: Tensor, *unused: Any) -> Tensor:
         output = plausible.mean(0)
