@@ -27,7 +27,7 @@ from pbnn_core.tabular._targets import TargetNoise
 Network = Callable[[Tensor], Tensor]
 
 _BLOCK = 2**15  # outputs of one network
-_ROWS_A_RUN = 512  # so that the activations stay in the cache
+_ROWS_A_RUN = 256  # so that activations stay in the cache, and a Jacobian needs no new pages
 _HALF_TRUSTED = 3  # the novelty at which class probabilities are half a guess
 _MOST_LOG_VARIANCE = 4  # of a logged target's location, since its exponential must stay sane
 
