@@ -1409,6 +1409,23 @@ if run.profile == "full":
 # improve on a plain ensemble.
 
 # %% [markdown]
+# (subset-test)=
+# ### What it would take for a subset to pay
+#
+# A subset can pay only where rows and weights are both many: a CNN of a million weights on all of Fashion-MNIST, say,
+# or a MiniLM that is fine-tuned on film reviews. We fix the test for these two before we run it.
+#
+# - **Quality** is the negative log-likelihood (NLL) in nats a row. *Under shift* it is the mean over the shifted sets:
+#   noisy, blurred, faint and moved images, or product reviews, editorials and tweets.
+# - **Cost** is what a method needs beyond one trained network: the CPU seconds to fit it, tune it and predict every test
+#   row, and the memory that it keeps. A rival *costs no more* if it is within 1.25 times the subset in both, which
+#   allows for noisy timings. The rivals are a subset by importance, the last layer, KFAC, mean-field, temperature
+#   scaling and a plain ensemble.
+# - **A random subset of 1,000 weights pays** if its NLL under shift is at least 0.02 below that of the best rival that
+#   costs no more. On familiar rows it must lose nothing, by which we mean less than 0.01 against the best such rival
+#   there. Both are judged over three seeds, by the rule of the {ref}`ledger <ledger>`.
+
+# %% [markdown]
 # (score-your-own)=
 # ## Score a method of your own
 #
