@@ -77,7 +77,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 def test_importing_the_package_loads_only_torch_and_numpy():
     program = (
-        "import sys, torch, numpy; before = set(sys.modules); import pbnn_core\n"
+        "import sys, torch, numpy; before = set(sys.modules)\n"
+        "import pbnn_core; pbnn_core.PartialBayes, pbnn_core.fit, pbnn_core.BinaryVAE\n"
         "new = {name.partition('.')[0] for name in set(sys.modules) - before}\n"
         "assert new - sys.stdlib_module_names == {'pbnn_core'}, new"
     )

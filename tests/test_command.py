@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -148,3 +150,18 @@ def test_an_interrupted_write_keeps_the_earlier_model(model, tmp_path, monkeypat
         pbnn("fit", "sales.csv", "--target=price", "--ignore=id", "--steps=2")
     assert sorted(os.listdir()) == ["sales.csv", "sales.safetensors"]
     assert (tmp_path / "sales.safetensors").read_text() == "earlier"
+
+
+@pytest.mark.parametrize("arguments", ["--help", "--version", "fit --help", "fit t.csv", "predict"])
+def test_help_and_wrong_arguments_load_no_large_library(arguments):
+    program = (
+        "import atexit, sys; from pbnn_core._command import main\n"
+        "atexit.register(lambda: print({'torch', 'numpy'} & set(sys.modules))); main()"
+    )
+    command = [sys.executable, "-c", program, *arguments.split()]
+    assert subprocess.run(command, capture_output=True, text=True).stdout.endswith("set()\n")
+
+
+def test_every_exported_name_is_listed_and_loads():
+    assert set(pb.__all__) <= set(dir(pb)) and not hasattr(pb, "torch")
+    assert [getattr(pb, name).__name__.rpartition(".")[2] for name in pb.__all__] == pb.__all__

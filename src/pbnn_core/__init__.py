@@ -1,32 +1,10 @@
 """Partial Bayesian networks, discrete gradient estimators and score estimators for PyTorch.
 
-Importing the package loads torch and numpy only; the rest loads on first use.
+Each name loads on first use, so that importing the package, as ``pbnn --help`` does, takes no time.
 """
 
-import importlib
+from importlib import import_module, util
 from typing import TYPE_CHECKING, Any
-
-from pbnn_core.models.functional_elbo import FunctionalELBO
-from pbnn_core.models.gaussian_process import GaussianProcess
-from pbnn_core.models.hmc_reference import HMCReference
-from pbnn_core.models.learned_mask import LearnedMask
-from pbnn_core.models.likelihoods import (
-    BernoulliLikelihood,
-    CategoricalLikelihood,
-    GaussianLikelihood,
-    HeteroscedasticLikelihood,
-    Likelihood,
-    NegativeBinomialLikelihood,
-    PoissonLikelihood,
-    StudentTLikelihood,
-)
-from pbnn_core.models.networks import mlp
-from pbnn_core.models.partial_bayes import PartialBayes
-from pbnn_core.models.posteriors import Posterior
-from pbnn_core.models.predictive import Predictive
-from pbnn_core.models.priors import GaussianPrior, PiecewisePrior, ScaleMixturePrior
-from pbnn_core.models.training.fit import History, fit
-from pbnn_core.models.vae import BinaryVAE
 
 if TYPE_CHECKING:
     from pbnn_core import (
@@ -40,6 +18,27 @@ if TYPE_CHECKING:
         samplers,
         scores,
     )
+    from pbnn_core.models.functional_elbo import FunctionalELBO
+    from pbnn_core.models.gaussian_process import GaussianProcess
+    from pbnn_core.models.hmc_reference import HMCReference
+    from pbnn_core.models.learned_mask import LearnedMask
+    from pbnn_core.models.likelihoods import (
+        BernoulliLikelihood,
+        CategoricalLikelihood,
+        GaussianLikelihood,
+        HeteroscedasticLikelihood,
+        Likelihood,
+        NegativeBinomialLikelihood,
+        PoissonLikelihood,
+        StudentTLikelihood,
+    )
+    from pbnn_core.models.networks import mlp
+    from pbnn_core.models.partial_bayes import PartialBayes
+    from pbnn_core.models.posteriors import Posterior
+    from pbnn_core.models.predictive import Predictive
+    from pbnn_core.models.priors import GaussianPrior, PiecewisePrior, ScaleMixturePrior
+    from pbnn_core.models.training.fit import History, fit
+    from pbnn_core.models.vae import BinaryVAE
     from pbnn_core.tabular import PBNNClassifier, PBNNRegressor, load
 
 __version__ = "0.1.0"
@@ -80,14 +79,32 @@ __all__ = [
     "samplers",
     "scores",
 ]
+#: The modules of those classes and functions. The last alone loads pandas and scikit-learn.
+_HOMES = (
+    "models.functional_elbo",
+    "models.gaussian_process",
+    "models.hmc_reference",
+    "models.learned_mask",
+    "models.likelihoods",
+    "models.networks",
+    "models.partial_bayes",
+    "models.posteriors",
+    "models.predictive",
+    "models.priors",
+    "models.training.fit",
+    "models.vae",
+    "tabular",
+)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("PBNNClassifier", "PBNNRegressor", "load"):
-        return getattr(importlib.import_module(f"{__name__}.tabular"), name)
-    if name in __all__:
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if util.find_spec(f"{__name__}.{name}"):
+        return import_module(f"{__name__}.{name}")
+    homes = (import_module(f"{__name__}.{home}") for home in _HOMES)
+    globals()[name] = next(getattr(home, name) for home in homes if hasattr(home, name))
+    return globals()[name]
 
 
 def __dir__() -> list[str]:
