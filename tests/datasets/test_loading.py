@@ -122,3 +122,18 @@ def test_the_census_files_agree_on_their_labels(tmp_path):
     (tmp_path / "b").write_text("|a comment\n25, Private, <=50K.\n")
     (x, first), (_, second) = _readers.adult([tmp_path / "a", tmp_path / "b"])
     assert first.tolist() == second.tolist() == ["<=50K"] and x["column_2"].isna().all()
+
+
+def test_the_rated_sentences_keep_their_corpus_and_their_quotes(tmp_path):
+    with tarfile.open(tmp_path / "all", "w:gz") as archive:
+        (tmp_path / "one").write_bytes(b'1\t-0.5\t"Dull\r\n2\t3\tNA\r\n')
+        for name in (
+            "movieReviewSnippets",
+            "amazonReviewSnippets",
+            "nytEditorialSnippets",
+            "tweets",
+        ):
+            archive.add(tmp_path / "one", f"hutto_ICWSM_2014/{name}_GroundTruth.txt")
+    ((x, y),) = _readers.vader([tmp_path / "all"])
+    assert x.iloc[-2:].to_numpy().tolist() == [["tweets", '"Dull'], ["tweets", "NA"]]
+    assert y.tolist() == [-0.5, 3] * 4

@@ -36,6 +36,25 @@ def jester(paths: list[Path]) -> Parts:
     return [(ratings[:, :32], ratings[:, 32:])]
 
 
+def vader(paths: list[Path]) -> Parts:
+    """Each line of a corpus holds a number, the mean rating and the text, parted by tabs."""
+    corpora = {
+        "films": "movieReviewSnippets",
+        "products": "amazonReviewSnippets",
+        "editorials": "nytEditorialSnippets",
+        "tweets": "tweets",
+    }
+    rows = []
+    with tarfile.open(paths[0]) as archive:
+        for corpus, name in corpora.items():
+            file = archive.extractfile(f"hutto_ICWSM_2014/{name}_GroundTruth.txt")
+            for line in file or ():
+                _, rating, text = line.decode().rstrip().split("\t", 2)
+                rows.append((corpus, text, float(rating)))
+    frame = pd.DataFrame(rows, columns=["corpus", "text", "rating"])
+    return [(frame, frame.pop("rating"))]
+
+
 def npz(paths: list[Path]) -> Parts:
     with np.load(paths[0]) as arrays:
         return [(arrays["images"], arrays["labels"].astype(np.int64))]
