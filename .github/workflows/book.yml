@@ -33,7 +33,7 @@ jobs:
         run: |
           mkdir _build/notebooks
           cp _build/html/_sources/book/*/*.ipynb _build/html/_static/*.whl _build/notebooks
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: notebooks
           path: _build/notebooks
@@ -47,7 +47,7 @@ jobs:
     permissions:
       contents: write
     steps:
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           name: notebooks
       - env:
