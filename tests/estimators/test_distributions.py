@@ -103,9 +103,77 @@ def test_a_generator_fixes_the_samples_and_no_grad_changes_nothing():
     assert torch.equal(before, torch.get_rng_state()) and not plain.requires_grad
 
 
-def test_a_support_that_moves_is_warned_of():
-    with pytest.warns(RuntimeWarning, match="biased; use Pathwise"):
-        e.RLOO()(lambda x: x.sum(-1), D.Uniform(0.0, torch.ones(2, requires_grad=True)))
+def through(base, *transforms):
+    return D.TransformedDistribution(base, list(transforms))
+
+
+def shift(t):
+    return D.AffineTransform(t, 1.0)
+
+
+def stretch(t):
+    return D.AffineTransform(0.0, t)
+
+
+#: From a parameter [d]: a distribution whose support moves with it.
+MOVING = {
+    "uniform": lambda t: D.Uniform(0.0, t),
+    "Independent": lambda t: D.Independent(D.Uniform(-t, 0.0), 1),
+    "Pareto": lambda t: D.Pareto(t, 3.0),
+    "shifted uniform": lambda t: through(D.Uniform(0.0, 1.0), shift(t)),
+    "stretched uniform": lambda t: through(D.Uniform(0.0, 1.0), stretch(t)),
+    "shifted exponential": lambda t: through(D.Exponential(1.0), shift(t)),
+    "moving base": lambda t: through(D.Uniform(0.0, t), D.ExpTransform()),
+    "nested": lambda t: through(
+        through(D.Exponential(1.0), shift(1.0)), D.PowerTransform(2.0), stretch(t)
+    ),
+    "composed": lambda t: through(
+        D.Normal(0.0, 1.0), D.ComposeTransform([D.SigmoidTransform(), stretch(t)])
+    ),
+    "inverse": lambda t: through(D.Exponential(1.0), shift(t).inv),
+    "vectors": lambda t: through(D.Independent(D.HalfNormal(torch.ones(2)), 1), shift(t)),
+    "stretched counts": lambda t: through(D.Poisson(3.0, validate_args=False), stretch(t)),
+    "mixture": lambda t: D.MixtureSameFamily(D.Categorical(torch.ones(2)), D.Uniform(0.0, t)),
+}
+#: Those whose support stays, with the derivative of the mean at t = 2.
+STAYING = {
+    "stretched exponential": (lambda t: through(D.Exponential(1.0), stretch(t)), 1.0),
+    "shifted normal": (lambda t: through(D.Normal(0.0, 1.0), shift(t)), 1.0),
+    "logistic": (lambda t: through(D.Uniform(0.0, 1.0), D.SigmoidTransform().inv, shift(t)), 1.0),
+    "squashed": (lambda t: through(D.Normal(t - 2, 1.0), D.SigmoidTransform(), stretch(5.0)), 1.03),
+    "Gumbel": (lambda t: D.Gumbel(t, 1.0), 1.0),
+    "Weibull": (lambda t: D.Weibull(t, 1.0), 1.0),
+}
+
+
+@pytest.mark.parametrize("case", MOVING)
+@pytest.mark.parametrize("kind", [e.RLOO, e.Reinforce])
+def test_a_support_that_moves_is_refused_if_its_gradient_is_wanted(kind, case):
+    t = torch.full((2,), 2.0, requires_grad=True)
+
+    def f(x):
+        return x.view(len(x), -1).sum(1)
+
+    with pytest.raises(ValueError, match="support of this .* moves.*Use Pathwise"):
+        kind()(f, MOVING[case](t))
+    assert kind()(f, MOVING[case](t.detach())).isfinite()
+    q = MOVING[case](t)
+    with torch.no_grad():
+        assert kind()(f, q).isfinite()
+
+
+@pytest.mark.parametrize("case", STAYING)
+def test_a_support_that_stays_gets_its_gradient(case):
+    (q, exact), t = STAYING[case], torch.full((1,), 2.0, requires_grad=True)
+    e.RLOO(100_000)(lambda x: x.sum(-1), q(t)).backward()
+    assert t.grad.item() == pytest.approx(exact, abs=0.06)
+
+
+def test_the_advice_for_a_support_that_moves_works():
+    t = torch.full((1,), 2.0, requires_grad=True)
+    e.Pathwise(10_000)(lambda x: x.sum(-1), D.Uniform(0.0, t)).backward()
+    e.RLOO(10_000)(lambda u: (t * u[:, None]).sum(-1), D.Uniform(0.0, 1.0)).backward()
+    assert t.grad.item() == pytest.approx(2 * 0.5, abs=0.02)
 
 
 def reshaped(kind, shape):

@@ -257,11 +257,6 @@ def drawing_from(generator: Generator | None) -> contextlib.AbstractContextManag
     return _random.seeded(int(seed), generator.device)
 
 
-def support_of(distribution: Distribution) -> Any:
-    with contextlib.suppress(AttributeError, NotImplementedError):  # it need not declare one
-        return distribution.support
-
-
 def others_mean(values: Tensor) -> Tensor:
     """For each sample, the mean over the others."""
     return values.flip(0) if len(values) == 2 else (values.sum(0) - values) / (len(values) - 1)

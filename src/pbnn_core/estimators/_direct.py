@@ -7,8 +7,9 @@ from torch import Generator, Tensor
 from torch.distributions import Distribution, Independent
 
 from pbnn_core import _checks
-from pbnn_core.estimators._base import Estimator, drawing_from, evaluate, support_of
+from pbnn_core.estimators._base import Estimator, drawing_from, evaluate
 from pbnn_core.estimators._discrete import Discrete, Function, as_discrete
+from pbnn_core.estimators._support import support_of
 
 
 class Exact(Estimator):

@@ -1,6 +1,5 @@
 """Score-function estimators that need only the values of ``f``."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +9,9 @@ from torch.distributions import Bernoulli, Distribution, Independent, OneHotCate
 
 from pbnn_core import _checks
 from pbnn_core.estimators._adaptation import moving_means, next_moments, weighted_mean
-from pbnn_core.estimators._base import SHAPE_ADVICE, Draws, Estimator, drawing_from, support_of
+from pbnn_core.estimators._base import SHAPE_ADVICE, Draws, Estimator, drawing_from
 from pbnn_core.estimators._discrete import Discrete, Function, checked_shape, unwrapped
+from pbnn_core.estimators._support import support_moves
 
 
 class _LogProbDraws(Draws):
@@ -38,6 +38,12 @@ class _ForAnyDistribution(Estimator):
                 x = distribution.sample(torch.Size([self.samples])).detach()
         else:
             x = checked_shape("draws", x, self.samples, base.batch_shape + base.event_shape)
+        if torch.is_grad_enabled() and support_moves(base, x):
+            raise ValueError(
+                f"the support of this {name} moves with its parameters, and the score function "
+                "misses that part of the gradient. Use Pathwise; or draw from a distribution "
+                "whose support is fixed, and shift or scale the samples inside a differentiable f"
+            )
         # Each gets a copy: f may write to it, and a transform that knows the tensor returns its
         # cached inverse, which has no gradient.
         log_q, values = distribution.log_prob(x.clone()), f(x.clone())
@@ -48,11 +54,6 @@ class _ForAnyDistribution(Estimator):
         values = values if values.is_floating_point() else values.to(log_q.dtype)
         if not log_q.requires_grad:
             return values.mean(0)
-        support = support_of(base)
-        ends = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
-        if any(isinstance(end, Tensor) and end.requires_grad for end in ends):
-            message = f"the support of this {name} moves, so the gradient is biased; use Pathwise"
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
         q = Discrete(log_q.movedim(0, -1), one_hot=False, event_dims=1)
         draws = _LogProbDraws(q, x, self._snapshot(log_q.device), self.training)
         draws.distribution, draws.returned = distribution, values.detach().to(q.logits, copy=True)
@@ -120,12 +121,14 @@ class Reinforce(_ForAnyDistribution):
 class RLOO(_ForAnyDistribution):
     """REINFORCE with the mean of the other samples as each one's baseline, :eq:`rloo`.
 
-    Besides bits and one-hot classes it takes any distribution with ``sample`` and ``log_prob``,
-    whose support does not move with its parameters. ``f`` then gets the samples as ``sample``
-    gives them, and needs no gradient. It returns ``[K, *batch]`` for a ``batch_shape`` of
-    ``[*batch, d]``, as for bits. Or it returns ``[K, *batch_shape]``, if each value depends on its
-    own variable alone; for an ``Independent`` it must. Bits and one-hot classes get that second
-    form from ``Independent(distribution, 0)``.
+    Besides bits and one-hot classes it takes any distribution with ``sample`` and ``log_prob``.
+    ``f`` then gets the samples as ``sample`` gives them, and needs no gradient. It returns
+    ``[K, *batch]`` for a ``batch_shape`` of ``[*batch, d]``, as for bits. Or it returns
+    ``[K, *batch_shape]``, if each value depends on its own variable alone; for an ``Independent``
+    it must. Bits and one-hot classes get that second form from ``Independent(distribution, 0)``.
+
+    It refuses a support that moves with the parameters, as that of ``Uniform(0, t)`` does. It
+    follows transforms and mixtures, but a class of your own must declare its ``support``.
 
     Example:
         >>> coins = torch.distributions.Bernoulli(logits=torch.zeros(2, requires_grad=True))
