@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -98,6 +97,8 @@ def _check_memory(samples: Tensor) -> None:
     count = samples.shape[-2]
     if (needed := 7 * 8 * samples.shape[:-1].numel() * count) < 2**28:  # 7 matrices at the peak
         return
+    import psutil  # not at the top, since importing the package loads torch and numpy only
+
     available = psutil.virtual_memory().total
     with contextlib.suppress(ValueError, OSError):  # a container's share
         available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
