@@ -162,7 +162,7 @@ def test_the_laplace_agent_learns_from_the_played_arms_alone_with_its_trained_no
 def test_the_laplace_agent_draws_from_the_posterior_of_condition(float64):
     explorer, x, _ = explorer_after(sides(20), "laplace", fraction=0.5)
     model, zero = explorer.model, torch.zeros(sum(explorer.model.bayesian_counts))
-    expected = model(x[:1], 20_000)[:, 1, 0].numpy()
+    expected = model(x[:1], 20_000)[:, 1, 0].detach().numpy()
     deviations = model.weight_posterior.draw(zero, 2000, None).numpy()
     drawn = [explorer.snapshot.linearised(slice(3), x[:1].numpy(), d)[1] for d in deviations]
     assert_same_distribution(np.vstack(drawn), expected)

@@ -213,8 +213,9 @@ def test_a_hook_is_not_skipped_by_the_fast_path():
 
 def test_an_output_that_is_no_tensor_asks_for_output():
     x = (torch.randn(6, 3), torch.randn(6, 1))
-    with pytest.raises(TypeError, match=r"keys \['logits', 'other'\]; pass output="):
-        wrap(TwoInputs, output=None)(x)
+    assert wrap(TwoInputs, output=None)(x).shape == wrap(TwoInputs, output="logits")(x).shape
+    with pytest.raises(TypeError, match=r"keys \['other'\]; pass output="):
+        wrap(TwoInputs, output=lambda result: {"other": result["other"]})(x)
     with pytest.raises(ValueError, match="output must be one of"):
         wrap(TwoInputs, output="logit")(x)
 

@@ -1,4 +1,4 @@
-"""The Jacobian of an mlp, layer by layer, against the route that serves any network."""
+"""The fast routes to a Jacobian, against the one that serves any network."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import pbnn_core as pb
-from pbnn_core.models._batched import jacobian
+from pbnn_core.models._batched import jacobian, taps
 from pbnn_core.models.posteriors import curvature
 
 #: Each is drawn as ``[members or 1, size]``.
@@ -50,12 +50,52 @@ def test_both_routes_agree(
     if "is_std" in values:
         values["is_std"] = torch.tensor([[0.0, 1.0]])
     model.weight_layout.set_units(values)
-    parts = model.batched_network, model.weight_layout.detached()
+    routes = jacobian.Jacobian(model.batched_network, model.weight_layout)
     x = torch.randn(5, model.members if per_member else 1, 3).double()
-    assert jacobian._is_plain(*parts, x[:, 0])
-    expected = jacobian._apart(*parts, x, directions, 1)
+    assert routes._is_plain(x[:, 0])
+    expected = routes._apart(x, directions)
     assert expected[1].any()
-    assert_close(jacobian._by_layer(*parts, x, directions), expected)
+    assert_close(routes._by_layer(x, directions), expected)
+    if all(model.bayesian_counts):
+        assert_close(routes._by_taps(x, directions), expected)
+
+
+@given(
+    axes=st.integers(1, 3),
+    kernel=st.integers(1, 3),
+    dilation=st.integers(1, 2),
+    groups=st.integers(1, 2),
+    how=st.sampled_from([{"stride": 2}, {"padding": "same"}, {"padding": "valid"}, {"padding": 2}]),
+    mode=st.sampled_from(["zeros", "reflect", "circular"]),
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_taps_give_the_gradients_of_any_convolution(axes, kernel, dilation, groups, how, mode):
+    kind = getattr(torch.nn, f"Conv{axes}d")
+    layer = kind(2, 4, kernel, dilation=dilation, groups=groups, padding_mode=mode, **how)
+    network = torch.nn.Sequential(layer, torch.nn.ReLU(inplace=True), torch.nn.LazyLinear(1))
+    network.append(torch.nn.Flatten()).double()(x := torch.randn(3, 2, *[6, 5, 7][:axes]).double())
+    model = pb.PartialBayes(network, fraction=0.7, members=2, seed=0)
+    routes = jacobian.Jacobian(model.batched_network, model.weight_layout)
+    assert routes._takes_taps(x)
+    given = x[:, None], lambda output: [output.cos()]
+    assert_close(routes._by_taps(*given), routes._apart(*given))
+
+
+class Awkward(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.twice, self.reused, self.turned = (torch.nn.Linear(3, 3) for _ in range(3))
+        self.norm = torch.nn.LayerNorm(3)
+
+    def forward(self, x):  # three rows of three tokens, so that no shape gives an axis away
+        x = self.reused(self.twice(self.twice(x).tanh())) @ self.reused.weight
+        return self.norm(self.turned(x.transpose(0, 1)).transpose(0, 1)).sin().mean(1)
+
+
+def test_taps_are_kept_from_weights_that_they_would_get_wrong():
+    model = pb.PartialBayes(Awkward, seed=0)
+    parts = model.batched_network, model.weight_layout, torch.randn(3, 3, 3)
+    assert taps.usable(*parts, model.eligible) == ["twice.weight", "twice.bias", "reused.bias"]
 
 
 def test_the_posterior_and_its_variances_are_those_of_the_general_route(float64, monkeypatch):
@@ -74,9 +114,10 @@ def test_the_posterior_and_its_variances_are_those_of_the_general_route(float64,
 
     x, weights = torch.randn(600, 3), torch.rand(2, 600)
     with monkeypatch.context() as patch:
-        patch.setattr(jacobian, "_apart", None)
+        patch.setattr(jacobian.Jacobian, "_apart", None)
         fast = results()
-    monkeypatch.setattr(jacobian, "_is_plain", lambda *_: False)
+    monkeypatch.setattr(jacobian.Jacobian, "_is_plain", lambda *_: False)
+    monkeypatch.setattr(jacobian.Jacobian, "_takes_taps", lambda *_: False)
     assert_close(fast, results())
 
 

@@ -16,7 +16,8 @@ from pbnn_core.models.ensemble import Ensemble
 from pbnn_core.models.inferring import choices
 
 State = dict[str, Tensor]
-_VERSIONS = {"format_version": 3, "bayesian_format_version": 2}
+_VERSIONS = {"format_version": 4, "bayesian_format_version": 3}
+_COPIED = 2**24  # the most numbers that are written out where a view of fewer would do
 _KINDS = ("mean", "std", "mask", "center", "buffer", "posterior")
 _CAUSES = "It has another base network, number of members, likelihood, inference or train_points"
 
@@ -24,12 +25,21 @@ _CAUSES = "It has another base network, number of members, likelihood, inference
 @torch.no_grad()
 def state(model: Ensemble) -> State:
     """Without the likelihood, which saves and loads its own."""
-    layout, posterior, inferred = model.weight_layout, model.weight_posterior, choices.export(model)
+    layout, posterior = model.weight_layout, model.current_posterior()
+    inferred = choices.export(model)
     dense = layout.dense() | {"std": layout.scatter(posterior.std().double())}
     dense["posterior"] = posterior.state()
-    version = 3 if inferred else 2 if dense["posterior"] else 1
+    version = 3 + _is_probit(model) if inferred else 2 if dense["posterior"] else 1
     tensors = {f"{kind}.{name}": t.detach() for kind in _KINDS for name, t in dense[kind].items()}
+    if sum(tensor.numel() for tensor in tensors.values()) <= _COPIED:  # as safetensors needs
+        tensors = {
+            key: t.clone(memory_format=torch.contiguous_format) for key, t in tensors.items()
+        }
     return {"format_version": torch.tensor(version)} | tensors | inferred
+
+
+def _is_probit(model: Ensemble) -> bool:
+    return model.inferred.get("family") in choices.PROBIT
 
 
 def load_state(model: Ensemble, given: State) -> Collection[str]:
@@ -41,15 +51,19 @@ def load_state(model: Ensemble, given: State) -> Collection[str]:
     new = {key: given.get(key, like).to(like) for key, like in own.items()}
     _check(new, own, by_weight=("posterior.",))
     dense = {kind: part(new, f"{kind}.") for kind in _KINDS}
+    absent = part(own, "posterior.").keys() - part(given, "posterior.").keys()
     for name, mask in dense["mask"].items():
         if name not in layout.trainable and mask.any():
             raise ValueError(f"mask.{name} marks weights that are frozen in this model")
-        absent = part(own, "posterior.").keys() - part(given, "posterior.").keys()
         if absent and not mask.equal(own[f"mask.{name}"]):
             raise ValueError(f"it has other masks, and so must have posterior.{min(absent)} too")
     layout.pack(dense | {"units": layout.units})
     stds = layout.gather(layout.join(dense["std"]))
     model.weight_posterior.restore(layout.counts, stds, dense["posterior"])
+    if not absent:
+        model.weight_posterior.settle(layout.loc)
+    elif not all(new[key].equal(own[key]) for key in own if key.startswith("mean.")):
+        model.weight_posterior.settle(layout.loc[:0])  # it belongs to the old weights
     return own.keys()
 
 
@@ -71,8 +85,10 @@ def bayesian_state(model: Ensemble, starting_buffers: Mapping[str, int]) -> Stat
 
 
 def _learned(model: Ensemble) -> State:
-    layout, posterior = model.weight_layout, model.weight_posterior
-    found = {"bayesian_format_version": torch.tensor(2 if model.inferred else 1)}
+    layout, posterior = model.weight_layout, model.current_posterior()
+    found = {
+        "bayesian_format_version": torch.tensor(2 + _is_probit(model) if model.inferred else 1)
+    }
     found |= {"counts": torch.tensor(layout.counts), "mean": layout.loc}
     found |= {f"posterior.{name}": tensor for name, tensor in posterior.state().items()}
     found |= {"std": posterior.std().double()} | choices.export(model)
@@ -101,6 +117,7 @@ def load_bayesian_state(model: Ensemble, given: Mapping[str, Tensor]) -> None:
     layout.pack(dense)
     layout.loc.copy_(given["mean"])
     model.weight_posterior.restore(layout.counts, given["std"], part(given, "posterior."))
+    model.weight_posterior.settle(layout.loc)
     model.likelihood.load_state_dict(part(given, "likelihood."))
 
 

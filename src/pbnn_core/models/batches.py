@@ -399,5 +399,13 @@ def for_model(
     raise ValueError("with a DataLoader, leave out y, batch_size, weights and per_member")
 
 
+def for_validation(model: Any, given: Any, per_member: bool) -> Batches:
+    if isinstance(given, data.DataLoader | Mapping):
+        given = given, None
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise TypeError(f"validation must be a DataLoader or a pair (x, y), got {given!r:.60}")
+    return for_model(model, given[0], given[1], None, None, per_member)
+
+
 def _numbers(rows: Rows) -> int:
     return sum(part.numel() for part in inputs.leaves(rows))

@@ -19,6 +19,12 @@ from pbnn_core.models.posterior import Posterior
 from pbnn_core.models.predictive import Predictive
 from pbnn_core.models.priors import Prior, SparseInputs
 
+_MISSING = "there is no posterior yet: call fit or condition first, or pass use_means=True"
+_STALE = (
+    "the weights have changed since the posterior was found: call condition or fit again, or pass "
+    "use_means=True"
+)
+
 
 class Ensemble(nn.Module):
     """All of :class:`PartialBayes` but how it is made, conditioned and saved."""
@@ -35,10 +41,11 @@ class Ensemble(nn.Module):
     initial_std: float
     samples_kl: bool
     rescale_prior: bool
+    selects_at_random: bool
     selects_by_importance: bool
     needs_conditioning: bool  # by an option that only Laplace and MCMC have
     eligible: list[str]  # the parameters from which Bayesian weights are chosen
-    unsaid: frozenset[str]  # any of "prior", "likelihood", "kl" and "subset"
+    unsaid: frozenset[str]  # any of "prior", "likelihood", "kl", "count" and "subset"
     seed: int
 
     inferred: dict[str, Any]  # plain data, which is saved as JSON
@@ -71,7 +78,13 @@ class Ensemble(nn.Module):
         samples, mean = _checks.count("samples", samples), self.weight_layout.bayesian_means()
         if use_means:
             return mean.expand(samples, -1)
-        return self.weight_posterior.draw(mean, samples, generator)
+        posterior = self.current_posterior()
+        if posterior is not self.weight_posterior and samples > 1:  # one may be for a training step
+            raise RuntimeError(_STALE)
+        return posterior.draw(mean, samples, generator)
+
+    def current_posterior(self) -> Posterior:  # one that was found for other weights is forgotten
+        return self.weight_posterior.at(self.weight_layout.loc)
 
     def outputs(
         self, x: Inputs, draws: Tensor, *, per_member: bool = False, training: bool | None = None
@@ -91,7 +104,8 @@ class Ensemble(nn.Module):
                 f"draws must have shape [samples, {shape[0]}, {shape[1]}], as from draw_weights; "
                 f"got {tuple(draws.shape)}"
             )
-        return self.batched_network(layout, draws, x, training=training, **how)
+        how["training"] = training
+        return self.current_posterior().outputs(self.batched_network, layout, draws, x, **how)
 
     def forward(
         self,
@@ -108,14 +122,13 @@ class Ensemble(nn.Module):
         in ``eval()`` mode too; ``use_means=True`` puts each at its posterior mean. With
         ``per_member``, ``x`` is ``[members, N, ...]``, and each member sees its own rows.
 
-        A conditioned Laplace posterior draws from the linearised network, in eval mode, and those
-        outputs carry no gradient.
+        A Laplace posterior draws from the linearised network, in eval mode, here and in
+        :meth:`outputs` and :meth:`log_likelihood`.
         """
-        draws = self._draw(samples, use_means, generator)
         if use_means:
-            return self.outputs(x, draws, per_member=per_member)
-        parts = self.batched_network, self.weight_layout, draws, x
-        return self.weight_posterior.outputs(*parts, training=self.training, per_member=per_member)
+            draws, how = self._draw(samples, True, None), {"per_member": per_member}
+            return self.batched_network(self.weight_layout, draws, x, training=self.training, **how)
+        return self.outputs(x, self._draw(samples, False, generator), per_member=per_member)
 
     def log_likelihood(
         self,
@@ -210,25 +223,26 @@ class Ensemble(nn.Module):
         A Laplace posterior predicts with the linearised network. With a :class:`GaussianLikelihood`
         its means, stds, densities and intervals are then exact, whatever ``samples`` is.
         """
-        samples, posterior = _checks.count("samples", samples), self.weight_posterior
-        parts, likelihood = (
-            (self.batched_network, self.weight_layout),
-            copy.deepcopy(self.likelihood),
-        )
+        samples, posterior = _checks.count("samples", samples), self.current_posterior()
+        parts = self.batched_network, self.weight_layout
+        likelihood = copy.deepcopy(self.likelihood).requires_grad_(False)
         how: dict[str, Any] = {"seed": seed, "chunk_size": chunk_size}
-        if use_means or not any(self.bayesian_counts) or self.is_fitting and not posterior.is_ready:
-            return Predictive(chunks.outputs(*parts, None, x, **how), likelihood)
-        if not posterior.is_ready:
-            raise RuntimeError(
-                "there is no posterior yet: call fit or condition first, or pass use_means=True"
-            )
-        how["seed"] = _random.derive(_random.resolve(seed), "predict")
-        return posterior.predict(*parts, likelihood, x, samples=samples, **how)
+        at_means = use_means or not any(self.bayesian_counts)
+        with torch.set_grad_enabled(has_gradient := inputs.need_gradient(x)):
+            if at_means or self.is_fitting and not posterior.is_ready:
+                pred = Predictive(chunks.outputs(*parts, None, x, **how), likelihood)
+            elif posterior.is_ready:
+                how["seed"] = _random.derive(_random.resolve(seed), "predict")
+                pred = posterior.predict(*parts, likelihood, x, samples=samples, **how)
+            else:
+                raise RuntimeError(_MISSING if posterior is self.weight_posterior else _STALE)
+        pred.has_gradient = has_gradient
+        return pred
 
     @torch.no_grad()
     def posterior(self) -> dict[str, tuple[Tensor, Tensor]]:
         """Copies of ``(mean, std)`` by parameter, each ``[members, *shape]``; points have std 0."""
-        layout, posterior = self.weight_layout, self.weight_posterior
+        layout, posterior = self.weight_layout, self.current_posterior()
         averages = layout.table(layout.bayesian_means()[None] + posterior.shift())[0]
         means, stds = (
             layout.dense()["mean"] | layout.split(averages),
@@ -250,13 +264,14 @@ class Ensemble(nn.Module):
                 return tensor[:1].expand(len(index), *tensor.shape[1:])
             return tensor[index.to(tensor.device)]
 
-        old, posterior = self.weight_layout, copy.deepcopy(self.weight_posterior)
+        old, posterior = self.weight_layout, copy.deepcopy(self.current_posterior())
         dense = {kind: {n: pick(t) for n, t in part.items()} for kind, part in old.dense().items()}
         layout = old.repacked(dense)
         by_member = torch.arange(len(old.index), device=old.index.device).split(old.counts)
         rows = torch.cat([by_member[member] for member in index.tolist()])
         state = {name: tensor[rows] for name, tensor in posterior.state().items()}
         posterior.restore(layout.counts, posterior.std()[rows], state)
+        posterior.settle(layout.loc)
         replaced = {
             id(old): layout,
             id(self.weight_posterior): posterior,

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
@@ -74,7 +75,6 @@ class PartialBayes(Ensemble):
         seed: Fixes the starts and the masks.
 
     Example:
-        >>> import torch
         >>> import pbnn_core as pb
         >>> model = pb.PartialBayes(lambda: pb.mlp(1, 40, 40, 1), fraction=[0, 0.1, 1], seed=0)
         >>> model.bayesian_counts
@@ -129,6 +129,7 @@ class PartialBayes(Ensemble):
             "prior": prior is None,
             "likelihood": likelihood is None,
             "kl": kl == "auto",
+            "count": budgets[0] is None and select in ("random", "importance"),
             "subset": budgets[0] is None and select == "random" and train_points,
         }
         self.unsaid = frozenset(name for name, holds in is_unsaid.items() if holds)
@@ -147,8 +148,8 @@ class PartialBayes(Ensemble):
         rule, self.eligible = selection.narrow(select, within, list(trainable), budgets[0])
         self.selects_by_importance = select == "importance"
         self.needs_conditioning = bool(rescale_prior) or self.selects_by_importance
-        is_random = rule in ("random", "importance")
-        self.rescale_prior = is_random if rescale_prior is None else rescale_prior
+        self.selects_at_random = rule in ("random", "importance")
+        self.rescale_prior = self.selects_at_random if rescale_prior is None else rescale_prior
 
         def build(dense: Dense, train_points: bool) -> None:
             found = {n: hooks.of_tensor(p) for n, p in trainable.items() if hooks.of_tensor(p)}
@@ -177,6 +178,7 @@ class PartialBayes(Ensemble):
         x: Inputs,
         y: Any = None,
         *,
+        validation: Any = None,
         batch_size: int | None = None,
         weights: Any = None,
         per_member: bool = False,
@@ -184,18 +186,19 @@ class PartialBayes(Ensemble):
         progress: bool = True,
         **options: Any,
     ) -> dict[str, Tensor]:
-        """Find the ``"laplace"`` or ``"mcmc"`` posterior around the weights as they stand.
+        """Find the posterior around the weights as they stand. It changes none of them.
 
-        :func:`fit` calls it. Call it yourself for a network that is trained already, and again
-        after any training of your own. The data are given as to :func:`fit`. Layers are in eval
-        mode. A prior or a noise that is neither given nor found by ``fit`` comes from these same
-        rows. The time is linear in the rows. The memory does
-        not grow with them, if ``"mcmc"`` has a ``batch_size`` or a DataLoader. Neither holds for
-        a network whose :ref:`rows interact <rows>`.
+        :func:`fit` calls it. Call it yourself for a network that is :ref:`trained already
+        <trained>`, and again after any training of your own. The data are given as to :func:`fit`.
+        Layers are in eval mode. The time is linear in the rows. The memory does not grow with
+        them, if ``"mcmc"`` has a ``batch_size`` or a DataLoader. Neither holds for a network whose
+        :ref:`rows interact <rows>`.
 
         Args:
-            options: For ``"laplace"``, ``tune_prior`` chooses each member's prior std by the
-                marginal likelihood; by default, if no prior was given. For ``"mcmc"``: ``chains``
+            validation: Rows that the network was not trained on: a DataLoader, or a pair
+                ``(x, y)``. They set the noise or a temperature, and limit the prior's width.
+            options: For ``"laplace"``, ``tune_prior`` infers the prior's std, which is done
+                by default if no prior was given. For ``"mcmc"``: ``chains``
                 (2), ``draws`` (200, and 1,000 if those do not mix),
                 ``warmup`` (200), ``steps`` (32) and the other options of
                 :func:`~pbnn_core.samplers.hmc`.
@@ -206,11 +209,14 @@ class PartialBayes(Ensemble):
             ``"effective_sample_size"`` of the predictions at some training rows. It warns if an
             R-hat exceeds 1.05. A member's chains start together, so they cannot see a far mode.
         """
-        data = batches.for_model(self, x, y, weights, batch_size, per_member)
-        seed = _random.resolve(seed)
-        with self.undone_on_error():
-            conditioning.choose(self, data)
-            self.diagnostics = conditioning.condition(self, data, seed, progress, **options)
+        with torch.inference_mode(False), self.undone_on_error():
+            data = batches.for_model(self, x, y, weights, batch_size, per_member)
+            held = (
+                None if validation is None else batches.for_validation(self, validation, per_member)
+            )
+            seed = _random.resolve(seed)
+            self.diagnostics = conditioning.of_trained(self, data, held, seed, progress, **options)
+            self.weight_posterior.settle(self.weight_layout.loc)
         return self.diagnostics
 
     def summary(self) -> str:

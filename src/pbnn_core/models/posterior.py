@@ -1,7 +1,7 @@
 """What every family of posteriors provides: draws, a KL and a state."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -100,6 +100,13 @@ class Posterior(nn.Module):
         for start in range(0, samples, size):
             count = min(size, samples - start)
             yield torch.cat([self.draw(mean, 1, generator) for _ in range(count)])
+
+    def settle(self, means: Tensor) -> None:
+        """Note the ``means`` of all weights, to which it now belongs."""
+
+    def at(self, means: Tensor) -> Self:
+        """Itself; or one that is not ready, if it belongs to other ``means``."""
+        return self
 
     def outputs(
         self, network: BatchedNetwork, layout: Layout, draws: Tensor, x: Inputs, **how: Any

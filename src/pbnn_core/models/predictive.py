@@ -24,8 +24,9 @@ class Predictive:
     """The equal mixture, :eq:`ensemble-prediction`, of a likelihood under fixed weight draws.
 
     :meth:`PartialBayes.predict` makes one. Results have a row for each input and then the
-    target's own axes; for classes, ``mean`` holds the probabilities. None carries a gradient.
-    From outputs in half precision, all but the means and stds are in float32.
+    target's own axes; for classes, ``mean`` holds the probabilities. If the input of
+    ``predict`` requires a gradient, the means, stds, densities and entropies carry one, and nothing
+    else does. From outputs in half precision, all but the means and stds are in float32.
 
     Args:
         outputs: The network's outputs ``[samples, members, N, ...]``, or a function that yields
@@ -45,6 +46,7 @@ class Predictive:
 
     #: Turns outputs into the mixture's components.
     likelihood: Likelihood
+    has_gradient = False
 
     def __init__(
         self, outputs: Tensor | Callable[[], Iterable[Tensor]], likelihood: Likelihood
@@ -107,7 +109,9 @@ class Predictive:
         """The probability that each target is at most its entry of ``y``."""
 
         def block(likelihood: Likelihood, output: Tensor, y: Tensor) -> list[Tensor]:
-            return [_quantiles.cdf(*with_targets(likelihood, output, y)).to(widened(output))]
+            return [
+                _quantiles.cdf(*with_targets(likelihood, output.detach(), y)).to(widened(output))
+            ]
 
         return self.by_row(block, y)[0]
 
@@ -123,7 +127,7 @@ class Predictive:
         checked = [_checks.share("each level", level, ends=False) for level in listed]
 
         def block(likelihood: Likelihood, output: Tensor) -> list[Tensor]:
-            precise = output.double()
+            precise = output.detach().double()
             found = _quantiles.quantiles(of_numbers(likelihood, precise), checked, precise)
             return [quantile.to(widened(output)) for quantile in found]
 
@@ -168,7 +172,8 @@ class Predictive:
         kept: list[Tensor] = []
         source, size, shape = None, 0, None
         while True:
-            with torch.no_grad(), contextlib.ExitStack() as autocasts:  # not around the reader
+            with contextlib.ExitStack() as autocasts:  # not around the reader
+                autocasts.enter_context(torch.set_grad_enabled(self.has_gradient))
                 for settings in self._autocasts:
                     autocasts.enter_context(torch.autocast(*settings, cache_enabled=False))
                 source = source or iter(self._outputs())
@@ -184,7 +189,6 @@ class Predictive:
             yield block
         self._outputs = kept or self._outputs
 
-    @torch.no_grad()
     def map_blocks(self, function: Callable[..., Iterable[Tensor]], *targets: Any) -> list[Tensor]:
         """Compute something for every row, such as a metric of your own, in bounded memory.
 
@@ -199,9 +203,10 @@ class Predictive:
             start, stop = stop, stop + output.shape[2]
             if any(len(y) < stop for y in given):
                 raise ValueError(f"y must have a row for each input, got only {len(given[0])}")
-            parts = list(function(output, *(y[start:stop] for y in given)))
-            earlier = results or [part[:0] for part in parts]
-            results = [_append(*pair, start) for pair in zip(earlier, parts, strict=True)]
+            with torch.set_grad_enabled(self.has_gradient):
+                parts = list(function(output, *(y[start:stop] for y in given)))
+                earlier = results or [part[:0] for part in parts]
+                results = [_append(*pair, start) for pair in zip(earlier, parts, strict=True)]
         if any(len(y) != stop for y in given):
             raise ValueError(f"y must have {stop} rows, one for each input; got {len(given[0])}")
         return [result[:stop] for result in results]
@@ -217,7 +222,7 @@ class Predictive:
             mean, of_mean, noise = likelihood.moments(output.double())
             epistemic = mean.var(DRAWS, correction=0) + of_mean.mean(DRAWS)
             variances = [epistemic] if noise is None else [epistemic, noise.mean(DRAWS)]
-            return [mean.mean(DRAWS).to(output), *(each.sqrt().to(output) for each in variances)]
+            return [mean.mean(DRAWS).to(output), *(_root(each).to(output) for each in variances)]
 
         return self.by_row(block)
 
@@ -249,6 +254,7 @@ class Marginalised(Predictive):
         self.marginal, self._dtype = marginal, dtype
 
     def by_row(self, function: Callable[..., Iterable[Tensor]], *targets: Any) -> list[Tensor]:
+        self.marginal.has_gradient = self.has_gradient
         return [each.to(dtype=self._dtype) for each in self.marginal.by_row(function, *targets)]
 
 
@@ -280,6 +286,11 @@ def with_targets(likelihood: Likelihood, output: Tensor, y: Tensor) -> tuple[Dis
     output = widened(output, likelihood.least_precision)
     components = of_numbers(likelihood, output)
     return components, align(y, components).to(output.dtype)
+
+
+def _root(variance: Tensor) -> Tensor:
+    """With a gradient of 0, and not of NaN, where it is 0."""
+    return variance.where(variance != 0, 1).sqrt() * (variance != 0)
 
 
 def _append(rows: Tensor, part: Tensor, used: int) -> Tensor:

@@ -27,7 +27,7 @@ def parts(
     batches = []
     for batch in map(network.signature.inputs, x) if isinstance(x, DataLoader) else [x]:
         inputs.check_finite(batch := network.prepared(batch, layout))
-        batches.append(inputs.apply(lambda part: part.detach().clone(), batch))
+        batches.append(inputs.apply(torch.clone, batch))
     if not batches:
         raise ValueError("the DataLoader must give at least one batch")
     if chunk_size is None:
@@ -36,7 +36,6 @@ def parts(
     return [part for batch in batches for part in Probe(network, layout, batch).split(size)]
 
 
-@torch.no_grad()
 def outputs(
     network: BatchedNetwork,
     layout: Layout,
@@ -53,7 +52,10 @@ def outputs(
     The ``posterior`` draws the weights again for each block, since all draws at once may not fit
     in memory. If it is None, they are at their means.
     """
-    layout, posterior = layout.snapshot(), copy.deepcopy(posterior)
+    layout, posterior = (
+        layout.snapshot(),
+        posterior and copy.deepcopy(posterior).requires_grad_(False),
+    )
     chunks, mean = parts(network, layout, x, chunk_size), layout.bayesian_means()
     probe = Probe(network, layout, chunks[0])
     # Drawing the weights costs little beside a few activations for each weight.

@@ -34,10 +34,15 @@ class BatchedNetwork:
         #: These layers rebuild their list of weights in every call, so no graph replays them.
         self.recurrent = any(isinstance(layer, nn.RNNBase) for layer in network.modules())
         self._routes: dict[tuple[Any, ...], str] = {}
-        self._working: Any = None
+        self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_working": None, "_routes": self._routes.copy()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The working copy is made now, since torch.export could not follow that in a call."""
+        vars(self).update(state)
+        self._working: Any = None if self.is_mlp else WorkingCopy(self.template)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return copy.copy(self)
@@ -121,6 +126,8 @@ class BatchedNetwork:
 
     def _routed(self, call: "_Call", draws: Tensor) -> Tensor:
         """By the route that has worked for such a call."""
+        if getattr(torch.compiler, "is_exporting", bool)():  # it cannot follow a trial; torch 2.7
+            return call(_Call.loop, draws)
         is_many = len(draws) * call.layout.members > 1
         parts = len(inputs.leaves(call.x))
         case = call.training, torch.is_grad_enabled(), parts, call.stacked, is_many

@@ -83,6 +83,10 @@ def as_targets(y: Any, like: Tensor) -> Tensor:
     return as_tensor("y", y, like, (torch.float64, torch.float32, torch.float16, torch.bfloat16))
 
 
+def need_gradient(x: Inputs) -> bool:
+    return torch.is_grad_enabled() and any(getattr(p, "requires_grad", False) for p in leaves(x))
+
+
 def is_sparse(part: Tensor) -> bool:
     return part.layout != torch.strided
 
@@ -91,7 +95,7 @@ def shapes(x: Inputs) -> list[tuple[int, ...]]:
     return [tuple(part.shape) for part in leaves(x)]
 
 
-def take(x: Inputs, index: Tensor | slice | int) -> Inputs:
+def take(x: Inputs, index: Any) -> Inputs:
     return apply(lambda part: part[index], x)
 
 

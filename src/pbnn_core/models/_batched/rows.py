@@ -15,7 +15,7 @@ from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models._batched.layout import Layout
 from pbnn_core.models._batched.template import WorkingCopy
 
-_ACTIVATIONS, _FEWEST_ROWS, _MOST_ROWS, _PARTS = 2**24, 16, 4096, 8  # of the trial of a split
+_ACTIVATIONS, _FEWEST_ROWS, _MOST_ROWS, _PARTS = 2**21, 16, 4096, 8  # of the trial of a split
 _PERTURBATION, _SHIFT = 0.01, 30
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase)
 
@@ -122,10 +122,11 @@ class Probe:
             return 0
         return 1 if agrees(order[:1], slice(0 if self.is_random else 1)) else 2
 
-    def slices(self, size: int) -> list[slice]:
-        """Parts of about ``size`` rows that cover them all."""
-        starts = range(0, self.rows - self.fewest_rows + 1, max(size, self.fewest_rows))
-        return [*map(slice, starts, [*starts[1:], self.rows])]
+    def slices(self, size: int, rows: int | None = None) -> list[slice]:
+        """Parts of about ``size`` rows that cover them all, or those of another such input."""
+        rows = rows or self.rows
+        starts = range(0, rows - self.fewest_rows + 1, max(size, self.fewest_rows))
+        return [*map(slice, starts, [*starts[1:], rows])]
 
     def split(self, size: int) -> list[Inputs]:
         """Parts of about ``size`` rows, or the whole if they would give another answer."""

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -107,12 +107,22 @@ class WorkingCopy(nn.Module):
             if layer.training != training:  # setting it is slow
                 layer.training = training
         placed = {f"module.{place}": tensors[name] for place, name in self.template.names.items()}
+        if torch.jit.is_tracing():  # which functional_call refuses
+            return self._holding(placed)(x, then), {}
         output = torch.func.functional_call(self, placed, (x, then), tie_weights=False)
         buffers = {}
         for name in self.template.buffers if training else ():
             before, after = tensors[name], placed[f"module.{name}"]  # which may be a new tensor
             buffers[name] = after if getattr(after, "shape", None) == before.shape else before
         return output, buffers
+
+    def _holding(self, placed: Mapping[str, Tensor]) -> Self:
+        other = copy.deepcopy(self, {id(self.template): self.template})
+        for place, tensor in placed.items():
+            path, _, name = place.rpartition(".")
+            delattr(layer := other.get_submodule(path), name)
+            setattr(layer, name, tensor)
+        return other
 
     def __call__(self, x: Inputs, then: Any) -> Tensor:
         """On a copy of ``x``, which the network may change."""
@@ -152,6 +162,8 @@ class WorkingCopy(nn.Module):
 
 
 def _picked(result: Any, output: Output) -> Tensor:
+    if output is None and isinstance(result, Mapping) and "logits" in result:
+        output = "logits"  # as Hugging Face names them
     if callable(output):
         result = output(result)
     elif isinstance(result, Mapping) and output is not None and output not in result:

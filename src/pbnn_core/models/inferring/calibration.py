@@ -30,21 +30,27 @@ class Calibration:
 
     def calibrate(self, model: Ensemble, held: HeldOut) -> None:
         """Before any Laplace posterior is found."""
-        found = _of_ensemble(model, held, _DRAWS * model.weight_posterior.is_variational)
+        modes, varies = held.outputs(model), model.weight_posterior.is_variational
+        found = _of_ensemble(model, held, modes, held.outputs(model, _DRAWS) if varies else modes)
         self._without_laplace = found.scores
         found.apply(model)
 
     def calibrate_with_laplace(self, model: Ensemble, held: HeldOut) -> None:
         """Rows like the training rows would often choose no posterior at all. So an inferred prior
         is narrowed only for as long as they are clearly the worse for it."""
-        posterior: Any = model.weight_posterior
+        modes, draws = held.outputs(model), held.outputs(model, _DRAWS)
+        widths = torch.ones(model.members).to(modes[0])
         for attempt in range(_MOST_SHRINKS + 1):
-            found = _of_ensemble(model, held, _DRAWS)
+            found = _of_ensemble(model, held, modes, draws)
             harms = found.scores < self._without_laplace - _HARM - 1 / held.rows.clamp_min(1)
             if not (model.infers_prior and harms.any()) or attempt == _MOST_SHRINKS:
                 break
-            factors = torch.where(harms, _SHRINK**0.5, 1)[held.team].to(posterior.deviations)
-            posterior.deviations = posterior.deviations * factors[posterior.member, None]
+            factors = torch.where(harms, _SHRINK**0.5, 1)[held.team].to(widths)
+            by_member = factors.view(-1, *[1] * (modes[0].ndim - 2))
+            draws = [mode.lerp(own, by_member) for mode, own in zip(modes, draws, strict=True)]
+            widths *= factors
+        posterior: Any = model.weight_posterior
+        posterior.deviations = posterior.deviations * widths[posterior.member, None]
         model.inferred["laplace_temperature"] = float(found.apply(model).mean())
 
 
@@ -52,10 +58,10 @@ def of(model: Ensemble) -> Calibration:
     return model.likelihood if isinstance(model.likelihood, Calibration) else Calibration()
 
 
-def _of_ensemble(model: Ensemble, held: HeldOut, samples: int) -> "Likeliest":
-    """With that many draws, or at the means."""
-    modes = held.outputs(model)
-    picked = list(map(Part.pick, held.parts, held.outputs(model, samples) if samples else modes))
+def _of_ensemble(
+    model: Ensemble, held: HeldOut, modes: list[Tensor], draws: list[Tensor]
+) -> "Likeliest":
+    picked = list(map(Part.pick, held.parts, draws))
     if held.teams == 1 and model.members > 2:
         picked = list(map(_with_disagreement, held.parts, picked, modes))
     return Likeliest(model, held, picked)

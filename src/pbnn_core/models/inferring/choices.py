@@ -1,7 +1,7 @@
 """Recording in ``model.inferred`` what was chosen, changing the model to match, and saying it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +12,16 @@ from pbnn_core.models.batches import Batches
 from pbnn_core.models.ensemble import Ensemble
 from pbnn_core.models.posterior import Posterior
 from pbnn_core.models.posteriors import FAMILIES
+from pbnn_core.models.posteriors.last_layer import LastLayer
+from pbnn_core.models.posteriors.probit import Probit
 from pbnn_core.models.priors import GaussianPrior
 
 #: The most weights of a member that a Laplace posterior takes, unless it is given more.
 LAPLACE_WEIGHTS = 1000
+#: With more than these it is too slow to be chosen unasked.
+AFFORDABLE_WEIGHTS = 3000
+#: Forms of the Laplace posterior that ``condition`` gives a classifier.
+PROBIT: dict[str, Any] = {"probit": Probit, "last layer": LastLayer}
 _LIKELIHOODS: dict[str, Any] = {
     "Gaussian": likelihoods.GaussianLikelihood,
     "skewed": likelihoods.SkewedLikelihood,
@@ -73,21 +79,29 @@ def set_likelihood(model: Ensemble, name: str, options: Mapping[str, Any]) -> No
 
 def set_family(model: Ensemble, name: str, *, count: int | None = None) -> None:
     """With a ``count``, that many random weights become the Bayesian ones."""
-    layout, members = model.weight_layout, model.members
+    if count is not None and set(model.bayesian_counts) != {count}:
+        draw_masks(model, model.eligible, [count] * model.members)
     model.inferred["family"] = name
-    if count is not None and set(layout.counts) != {count}:
-        dense = layout.dense()
-        weights = {name: dense["mean"][name][0] for name in model.eligible}
-        dense["mask"] |= _start.masks([weights] * members, [count] * members, "random", model.seed)
-        layout.pack(dense)
-    elif type(model.weight_posterior) is FAMILIES[name]:
-        return
-    new_posterior(model, name)
+    if type(model.weight_posterior) is not (FAMILIES | PROBIT)[name]:
+        new_posterior(model, name)
+
+
+def draw_masks(model: Ensemble, names: list[str], counts: Sequence[int]) -> None:
+    """So many random weights of those parameters become the only Bayesian ones."""
+    layout, dense = model.weight_layout, model.weight_layout.dense()
+    weights = {name: dense["mean"][name][0] for name in names}
+    dense["mask"] = {name: mask & False for name, mask in dense["mask"].items()}
+    dense["mask"] |= _start.masks([weights] * model.members, counts, "random", model.seed)
+    layout.pack(dense)
+    new_posterior(model, type(model.weight_posterior))
 
 
 def new_posterior(model: Ensemble, family: str | type[Posterior]) -> None:
     """For the weights that are Bayesian now."""
-    layout, kind = model.weight_layout, FAMILIES[family] if isinstance(family, str) else family
+    layout, kind = (
+        model.weight_layout,
+        (FAMILIES | PROBIT)[family] if isinstance(family, str) else family,
+    )
     stds = torch.full_like(layout.index, model.initial_std, dtype=torch.float64)
     model.weight_posterior = posterior = kind(layout.counts, stds)
     for part in (model.prior, model.likelihood, posterior):
@@ -117,9 +131,17 @@ def restore(model: Ensemble, state: Mapping[str, Tensor]) -> None:
         set_likelihood(model, *wanted)
     if "prior" in model.unsaid:
         model.prior.std = record.get("prior_std", 1.0)
-    if model.inference == "auto":
-        keys = {"posterior.root": "laplace", "posterior.draws": "mcmc"}
-        set_family(model, next((name for key, name in keys.items() if key in state), "mean_field"))
+    families = FAMILIES | PROBIT
+    saved = [
+        n for n, kind in families.items() if f"posterior.{getattr(kind, 'saved_as', '')}" in state
+    ]
+    if (
+        model.inference == "auto"
+        or model.inference == "laplace"
+        and {*saved} <= {"laplace", *PROBIT}
+        and saved
+    ):
+        set_family(model, saved[0] if saved else "mean_field")
     units = {k.removeprefix("units."): t for k, t in state.items() if k.startswith("units.")}
     if any(len(values) != model.members for values in units.values()):
         raise ValueError(f"its units are not those of {model.members} members")
@@ -131,6 +153,7 @@ def summary(model: Ensemble) -> str:
     record, layout = model.inferred, model.weight_layout
     family = type(model.weight_posterior).__name__
     family = {"MeanField": "mean-field Gaussian", "Samples": "sampled"}.get(family, family)
+    family = {"Probit": "Laplace", "LastLayer": "Laplace of the last layer"}.get(family, family)
     counts = " to ".join(f"{count:,}" for count in sorted({min(layout.counts), max(layout.counts)}))
     each = f" in each of {model.members}" if model.members > 1 else ""
     lines = [

@@ -1,11 +1,15 @@
 """Finding the posterior of a model whose weights are trained already."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from pbnn_core import _random
+from pbnn_core.models._batched import taps
+from pbnn_core.models._batched.jacobian import Jacobian
 from pbnn_core.models.batches import Batches, LoaderBatches
 from pbnn_core.models.ensemble import Ensemble
 from pbnn_core.models.inferring import calibration, choices, held_out, importance, scales
@@ -14,6 +18,8 @@ from pbnn_core.models.posteriors import curvature, laplace
 from pbnn_core.models.posteriors.conditioned import Conditioned
 
 _NOISE_ROUNDS = 4
+_TRIAL_ROWS, _PART = 3, 256  # rows
+_WIDEST_HEAD = 4096  # inputs of a last layer whose covariance is affordable
 
 
 def check_options(model: Ensemble) -> None:
@@ -35,14 +41,51 @@ def check_options(model: Ensemble) -> None:
     cast(Conditioned, model.weight_posterior).check(model)
 
 
-def choose(model: Ensemble, data: Batches) -> None:
+def choose(model: Ensemble, data: Batches, has_validation: bool, tune_prior: bool | None) -> None:
     """For a model that is conditioned without a fit, and so is taken to be trained."""
     choices.infer_likelihood(model, data)
     data.checked()
-    if model.inference == "auto" and not choices.needs_kl(model):
-        if model.weight_posterior.is_variational:
-            choices.set_family(model, "laplace", count=choices.laplace_count(model))
+    is_auto = model.inference == "auto" and not choices.needs_kl(model)
+    if is_auto:
         model.inferred.setdefault("was_trained", True)
+    if not (model.inference == "laplace" or is_auto and model.inferred.get("family") != "mcmc"):
+        return
+    likelihood, layout = model.likelihood, model.weight_layout
+    tunes = model.infers_prior if tune_prior is None else tune_prior
+    is_classes = likelihood.output_role == "logit" and likelihood.class_axis in (None, -1)
+    is_probit = tunes and is_classes and not data.per_member and all(layout.counts)
+    x, _ = data.some_rows(slice(_TRIAL_ROWS))
+    head = taps.last_layer(model.batched_network, layout, x) if is_probit or has_validation else []
+    if head and layout.shapes[head[0]][1] > _WIDEST_HEAD:
+        head = []
+    if model.weight_posterior.is_variational:
+        fits = is_probit or layout.size_of(head) <= choices.AFFORDABLE_WEIGHTS
+        _choose_weights(model, data, head if fits and {*head} <= {*model.eligible} else [])
+    places = Jacobian(model.batched_network, layout).places
+    is_head = all([*own] == head for own in places) and set(layout.counts) == {layout.size_of(head)}
+    has_one_margin = data.has_one_label or data.first_output.shape[3:].numel() == 1
+    if is_probit and (is_head or has_one_margin):
+        choices.set_family(model, "last layer" if is_head else "probit")
+    elif is_auto or model.inferred.get("family") in choices.PROBIT:
+        choices.set_family(model, "laplace")
+
+
+def _choose_weights(model: Ensemble, data: Batches, head: list[str]) -> None:
+    """All of a small network, or else its last layer. A random choice keeps to the layers whose
+    gradients are cheap, which are the linear and convolutional ones."""
+    layout, counts, eligible = model.weight_layout, model.bayesian_counts, model.eligible
+    is_small = layout.size_of(eligible) <= choices.LAPLACE_WEIGHTS
+    if "count" in model.unsaid and head and not (is_small or model.selects_by_importance):
+        choices.draw_masks(model, head, [layout.size_of(head)] * model.members)
+        model.eligible = head
+        return
+    if "count" in model.unsaid:
+        counts = (min(layout.size_of(eligible), choices.LAPLACE_WEIGHTS),) * model.members
+    if model.selects_at_random and data.probe.is_independent and not is_small:
+        cheap = taps.usable(model.batched_network, layout, data.first_set[0], eligible)
+        model.eligible = cheap if layout.size_of(cheap) >= max(counts) else eligible
+    if (counts, model.eligible) != (model.bayesian_counts, eligible):
+        choices.draw_masks(model, model.eligible, counts)
 
 
 def check(model: Ensemble, data: Batches, *, on_a_sample: bool = False) -> Conditioned:
@@ -59,26 +102,78 @@ def check(model: Ensemble, data: Batches, *, on_a_sample: bool = False) -> Condi
 
 
 @torch.no_grad()
-def condition(
-    model: Ensemble, data: Batches, seed: int, progress: bool, **options: Any
+def of_trained(
+    model: Ensemble,
+    data: Batches,
+    validation: Batches | None,
+    seed: int,
+    progress: bool,
+    **options: Any,
 ) -> dict[str, Tensor]:
-    """A prior or a noise that is still unknown is inferred from the same rows."""
-    posterior = check(model, data, on_a_sample=options.get("on_a_sample", False))
-    has_weights = any(model.bayesian_counts)
+    """All of ``PartialBayes.condition``. What is unknown comes from the ``validation`` rows."""
+    choose(model, data, validation is not None, options.get("tune_prior"))
+    check(model, data).forget()
+    find = functools.partial(condition, model, data, seed, progress, **options)
+    if model.inferred.get("family") in choices.PROBIT:
+        return find(validation=validation and validation.checked())
+    if validation is None:
+        if model.infers_noise and model.inferred.get("method") not in ("sampling", "held out"):
+            return find(infers_noise=True)
+        return find()
+    scales.start_noise(model, validation.checked())
+    return calibrated(model, _judging(model, validation, seed)[0], find)
+
+
+@torch.no_grad()
+def condition(
+    model: Ensemble,
+    data: Batches,
+    seed: int,
+    progress: bool,
+    infers_noise: bool = False,
+    **options: Any,
+) -> dict[str, Tensor]:
+    """The posterior of the family that the model has."""
+    posterior, has_weights = cast(Conditioned, model.weight_posterior), any(model.bayesian_counts)
     with _random.seeded(_random.derive(seed, "condition"), model.weight_layout.loc.device):
         if model.selects_by_importance and has_weights:
             importance.choose(model, data, seed, progress)
-        if model.infers_noise and model.inferred.get("method") not in ("sampling", "held out"):
+        if infers_noise:
             _infer_noise(model, posterior, data, seed)
         return posterior.condition(model, data, seed, progress, **options) if has_weights else {}
+
+
+@torch.no_grad()
+def calibrated(
+    model: Ensemble, held: HeldOut, find: Callable[[], dict[str, Tensor]] | None
+) -> dict[str, Tensor]:
+    """Calibrate on rows that training has not seen, and ``find`` the posterior, if any."""
+    calibrator, diagnostics = calibration.of(model), {}
+    calibrator.calibrate(model, held)
+    if (
+        find
+        and cast(Conditioned, model.weight_posterior).has_shortcut
+        and any(model.bayesian_counts)
+    ):
+        diagnostics, find = find(), None
+        calibrator.calibrate_with_laplace(model, held)
+    if (log_scale := model.likelihood.noise_parameter) is not None:
+        # An estimate from few rows is uncertain itself, and they may have stopped the training.
+        log_scale += (1.5 / held.rows.clamp_min(1))[held.team, None].to(log_scale)
+    return find() if find else diagnostics
+
+
+def _judging(model: Ensemble, data: Batches, seed: int) -> tuple[HeldOut, float]:
+    """A sample that judges each member alone, and how many rows each of its own stands for."""
+    batches, factor = curvature.sample(data, seed, _PART)
+    parts = [held_out.whole(*batch, model.members, data.per_member) for batch in batches]
+    return HeldOut(parts, torch.arange(model.members), seed), factor
 
 
 def _infer_noise(model: Ensemble, posterior: Conditioned, data: Batches, seed: int) -> None:
     """The residuals' own noise is too small. For Gaussian noise, each weight that they have pinned
     down has used up one of them, and that number depends on the noise in turn."""
-    batches, factor = curvature.sample(data, seed, is_cut=True)
-    parts = [held_out.whole(*batch, model.members, data.per_member) for batch in batches]
-    rows = HeldOut(parts, torch.arange(model.members), seed)
+    rows, factor = _judging(model, data, seed)
     scales.start_noise(model, data)
     calibration.Likeliest(model, rows, rows.outputs(model)).apply(model)
     log_std, rough = (

@@ -1,16 +1,20 @@
 """Choosing the Bayesian weights at random, with a higher chance for those that matter more."""
 
+import copy
+
 import torch
 from torch import Tensor
 
 from pbnn_core import _random
+from pbnn_core.models._batched import taps
 from pbnn_core.models.batches import Batches
 from pbnn_core.models.ensemble import Ensemble
-from pbnn_core.models.posteriors.curvature import weighted_jacobians
+from pbnn_core.models.posteriors import curvature
 
 # A weight that no training row depends on may still matter elsewhere. With no chance of being
 # chosen, it would be missing from the estimate of the tangent kernel.
 _UNIFORM_SHARE = 0.1
+_LARGE, _PART = 50_000, 64  # weights; rows
 
 
 def choose(model: Ensemble, data: Batches, seed: int, progress: bool) -> None:
@@ -20,9 +24,21 @@ def choose(model: Ensemble, data: Batches, seed: int, progress: bool) -> None:
     dense = old.dense()
     dense["mask"] |= {name: torch.ones_like(dense["mask"][name]) for name in model.eligible}
     whole = old.repacked(dense, model.eligible, train_points=True)
-    squares = torch.zeros_like(whole.loc, dtype=torch.float64)
-    for parts in weighted_jacobians(model, whole, data.one_pass(), data, progress):
-        squares += torch.stack([(J * FJ).sum(0) for J, FJ in parts])
+    is_large = (
+        old.size_of(model.eligible) > _LARGE and data.probe.is_independent and not data.per_member
+    )
+    if (
+        is_large
+        and taps.usable(model.batched_network, old, data.first_set[0], model.eligible)
+        == model.eligible
+    ):
+        squares = torch.stack(
+            [_by_taps(model, member, data, seed) for member in range(model.members)]
+        )
+    else:
+        squares = torch.zeros_like(whole.loc, dtype=torch.float64)
+        for parts in curvature.weighted_jacobians(model, whole, data.one_pass(), data, progress):
+            squares += torch.stack([(J * FJ).sum(0) for J, FJ in parts])
     if not squares.isfinite().all():
         raise FloatingPointError("the gradients are not finite")
     masks, chances = [], []
@@ -36,6 +52,35 @@ def choose(model: Ensemble, data: Batches, seed: int, progress: bool) -> None:
     old.pack(dense | {"mask": dense["mask"] | mask})
     if model.rescale_prior:
         model.weight_posterior.inclusion = old.gather(old.join(dense["mask"] | chance)).to(old.loc)
+
+
+@torch.enable_grad()
+def _by_taps(model: Ensemble, member: int, data: Batches, seed: int) -> Tensor:
+    """Roughly, from a sample of rows and one random direction each. For squared inputs and slopes,
+    a layer's gradient is the sum of squares, with each token or pixel counted as a row."""
+    tapped = taps.Taps(model.batched_network, model.weight_layout, member, model.eligible)
+    totals = {
+        name: torch.zeros_like(tapped.tensors[name]).requires_grad_() for name in model.eligible
+    }
+    stream = _random.generator(seed, model.weight_layout.loc.device)
+    for x, _, _ in curvature.sample(data, seed, _PART)[0]:
+        output, calls = tapped(x)
+        direction = torch.empty_like(output).normal_(generator=stream)
+        if data.has_one_label:
+            (direction,) = curvature.random_direction(output.detach(), stream)
+        results = [call.result for call in calls]
+        slopes = torch.autograd.grad(output, results, direction, materialize_grads=True)
+        for call, slope in zip(calls, slopes, strict=True):
+            path = call.names[0].rpartition(".")[0]
+            own = {kind: f"{path}.{kind}".lstrip(".") for kind, _ in call.layer.named_parameters()}
+            zeros = {kind: totals.get(name, tapped.tensors[name]) for kind, name in own.items()}
+            layer = model.batched_network.template.module.get_submodule(path)
+            weights = {kind: tensor.to(slope.dtype) for kind, tensor in zeros.items()}
+            given = call.given.detach().to(slope.dtype).square()
+            torch.func.functional_call(copy.deepcopy(layer), weights, given).backward(
+                slope.square()
+            )
+    return torch.cat([total.grad.flatten() for total in totals.values()]).double()
 
 
 def inclusion_probabilities(shares: Tensor, count: int) -> Tensor:

@@ -1,7 +1,8 @@
 """Posteriors that are computed from a trained network, in place of being trained with it."""
 
+import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ class Conditioned(Posterior):
     saved_as: str
     #: Whether ``condition`` takes ``on_a_sample=True``, and is then quick enough to be calibrated.
     has_shortcut = False
+    found_at: int | None = None
 
     def __init__(self, counts: Sequence[int], std: Tensor) -> None:
         super().__init__(counts, std)
@@ -38,8 +40,21 @@ class Conditioned(Posterior):
     def state(self) -> dict[str, Tensor]:
         return {"inclusion": self.inclusion, self.saved_as: self.deviations}
 
-    def forget(self) -> None:
-        self.deviations = self.deviations.new_zeros(len(self.deviations), 0)
+    def forget(self) -> Self:
+        self.deviations, self.found_at = self.deviations.new_zeros(len(self.deviations), 0), None
+        return self
+
+    def sharing(self) -> Self:
+        """A copy that stays as this is now. Its tensors are replaced, and never overwritten."""
+        return copy.deepcopy(self, {id(tensor): tensor.detach() for tensor in self.buffers()})
+
+    def settle(self, means: Tensor) -> None:
+        self.found_at = _fingerprint(means) if self.is_ready else None
+
+    def at(self, means: Tensor) -> Self:
+        if self.found_at is None or _fingerprint(means) in (None, self.found_at):
+            return self
+        return self.sharing().forget()
 
     def check(self, model: Ensemble, data: Batches | None = None) -> None:
         """Refuse a model that cannot be conditioned, before it is trained."""
@@ -49,3 +64,10 @@ class Conditioned(Posterior):
     ) -> dict[str, Tensor]:
         """On all rows. Gives diagnostics, each ``[members]``."""
         raise NotImplementedError
+
+
+def _fingerprint(means: Tensor) -> int | None:
+    """It changes with any weight, but not with the dtype or the device."""
+    if means.is_meta or torch.compiler.is_compiling():
+        return None
+    return int(means.detach().float().view(torch.int32).sum())

@@ -4,7 +4,9 @@ J is the Jacobian of the outputs, and F the likelihood's Fisher information in t
 """
 
 import functools
+import math
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -48,22 +50,20 @@ def estimated(model: Ensemble, data: Batches, seed: int) -> list[Tensor]:
     return [total.mul_(factor) for total in summed(model, batches, data, False, directions)]
 
 
-def sample(data: Batches, seed: int, *, is_cut: bool = False) -> tuple[list[Batch], float]:
+def sample(data: Batches, seed: int, size: int | None = None) -> tuple[list[Batch], float]:
     """Batches of a few thousand rows, and how many rows of the data each of those stands for.
-    Tensors are one batch, unless it ``is_cut`` to their ``batch_size``."""
-    if isinstance(data, TensorBatches):
-        some = data
-        if data.size > _SAMPLE_ROWS and data.probe.is_independent:
-            order = torch.randperm(data.size, generator=_random.generator(seed))
-            some = data.subset(order[:_SAMPLE_ROWS].to(data.y.device))
-        whole: list[Batch] = [(some.x, some.y, some.weights)]
-        return list(some.one_pass()) if is_cut else whole, data.size / some.size
-    batches, rows = [], 0
-    for batch in data.one_pass():
-        batches.append(batch)
-        if (rows := rows + len(batch[1])) >= _SAMPLE_ROWS:
-            break
-    return batches, data.size / rows
+    Tensors are one batch, unless they are to be cut to some ``size``."""
+    if not isinstance(data, TensorBatches):  # it may be sorted, so take batches from all over
+        batches = list(islice(data.one_pass(), 0, None, math.ceil(data.size / _SAMPLE_ROWS)))
+        return batches, data.size / sum(len(y) for _, y, _ in batches)
+    some = data
+    if data.size > _SAMPLE_ROWS and data.probe.is_independent:
+        order = torch.randperm(data.size, generator=_random.generator(seed))
+        some = data.subset(order[:_SAMPLE_ROWS].to(data.y.device))
+    if size is None or not some.probe.is_independent:
+        return [(some.x, some.y, some.weights)], data.size / some.size
+    slices = some.probe.slices(min(size, some.batch_size))
+    return list(map(some.take, slices)), data.size / some.size
 
 
 def random_direction(logits: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
@@ -96,14 +96,14 @@ def weighted_jacobians(
         likelihoods.curvature, model.likelihood, per_member=data.per_member
     )
     is_curved = bool(directions) or model.likelihood.knows_fisher
-    parts = model.batched_network, layout
+    of_rows = jacobian.Jacobian(model.batched_network, layout)
     with _progress.bar(data.size, "condition", show=progress) as bar:
         for x, y, weights in batches:
             inputs.check_finite(x)
             only = None if directions else _only_entries(model, data, y)
             along = directions or jacobian.each_output if only is None else only
             how: Any = {"per_member": data.per_member, "directions": along}
-            for rows, output, gradients in jacobian.by_chunk(*parts, x, **how):
+            for rows, output, gradients in of_rows(x, **how):
                 if directions:
                     identity = torch.eye(gradients.shape[1]).to(output.device, torch.float64)
                     fisher = identity.expand(*output.shape[1:3], -1, -1)

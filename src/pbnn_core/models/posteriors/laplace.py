@@ -8,23 +8,27 @@ information in the outputs, and v the weights' prior variances:
 """
 
 import math
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pbnn_core.models._batched import inputs, jacobian
+from pbnn_core import _random
+from pbnn_core.models._batched import chunks, inputs
 from pbnn_core.models._batched.forward import BatchedNetwork
 from pbnn_core.models._batched.inputs import Inputs
+from pbnn_core.models._batched.jacobian import Directions, Jacobian
 from pbnn_core.models._batched.layout import Layout
 from pbnn_core.models.batches import Batches
 from pbnn_core.models.ensemble import Ensemble
 from pbnn_core.models.likelihoods import Likelihood
 from pbnn_core.models.posteriors import curvature, linearised
 from pbnn_core.models.posteriors.conditioned import Conditioned
-from pbnn_core.models.predictive import Predictive
+from pbnn_core.models.predictive import Marginalised, Predictive
 from pbnn_core.models.priors import GaussianPrior, SparseInputs
 
+Blocks = Callable[[], Iterator[Tensor]]
 _CHEAP = 2000  # weights of a member
 
 
@@ -57,8 +61,7 @@ class Laplace(Conditioned):
         on_a_sample: bool = False,
         **unknown: Any,
     ) -> dict[str, Tensor]:
-        if unknown:
-            raise TypeError(f"inference='laplace' has no option {', '.join(unknown)}")
+        self.check_options(unknown)
         if on_a_sample:
             curvatures = curvature.estimated(model, data, seed)
         else:
@@ -96,31 +99,80 @@ class Laplace(Conditioned):
         kept = self.std().square() * self.inclusion / prior_stds[self.member].square()
         return self.sum_by_member(1 - kept)
 
+    def blocks(
+        self, jacobian: Jacobian, x: Inputs, deviations: Tensor, per_member: bool = False
+    ) -> Iterator[Tensor]:
+        return linearised.outputs(jacobian, x, deviations, per_member)
+
     def outputs(
         self, network: BatchedNetwork, layout: Layout, draws: Tensor, x: Inputs, **how: Any
     ) -> Tensor:
+        """Of the linearised network. Their gradient in the weights is that at the mode."""
         if not self.is_ready:
             return network(layout, draws, x, **how)
-        x, deviations = network.prepared(x, layout), (draws - layout.bayesian_means()).detach()
-        if how["per_member"]:
+        mode, drawn = layout.bayesian_means(), draws if draws.ndim == 2 else layout.gather(draws)
+        has_own_points = draws.ndim == 3 and not draws.equal(layout.table(drawn))
+        if has_own_points or not (deviations := (drawn - mode).detach()).any():
+            return network(layout, draws, x, **how)
+        x, per_member = network.prepared(x, layout), how["per_member"]
+        if per_member:
             inputs.check_members("x", x, layout.members)
-        return torch.cat(
-            [*linearised.outputs(network, layout, x, deviations, how["per_member"])], 2
-        )
+        found = torch.cat([*self.blocks(Jacobian(network, layout), x, deviations, per_member)], 2)
+        if torch.is_grad_enabled() and mode.requires_grad:
+            how["training"], x = False, inputs.apply(Tensor.detach, x)
+            at_mode = network(layout, mode[None], x, **how)
+            found = found + (at_mode - at_mode.detach()).nan_to_num(0)
+        return found
 
     def predict(
-        self, network: BatchedNetwork, layout: Layout, likelihood: Likelihood, x: Inputs, **how: Any
+        self,
+        network: BatchedNetwork,
+        layout: Layout,
+        likelihood: Likelihood,
+        x: Inputs,
+        *,
+        samples: int,
+        seed: int,
+        chunk_size: int | None,
     ) -> Predictive:
-        return linearised.predict(network, layout, self.draw, self.roots(), likelihood, x, **how)
+        """Like any prediction it works on copies, and ``chunk_size`` can only lower its memory."""
+        parts, posterior = chunks.parts(network, layout, x, chunk_size), self.sharing()
+        with torch.inference_mode(False):
+            jacobian = Jacobian(network, layout.snapshot())
+        jacobian.probe(parts[0])  # a wrong x fails here
+
+        def draws() -> Iterator[Tensor]:
+            zero = torch.zeros_like(posterior.inclusion)
+            deviations = posterior.draw(zero, samples, _random.generator(seed, zero.device))
+            for part in parts:
+                yield from posterior.blocks(jacobian, part, deviations)
+
+        return posterior.marginalised(draws, likelihood, jacobian, parts)
+
+    def marginalised(
+        self, draws: Blocks, likelihood: Likelihood, jacobian: Jacobian, parts: list[Inputs]
+    ) -> Predictive:
+        """With the weights integrated out, where that can be done."""
+        if not likelihood.is_gaussian:
+            return Predictive(draws, likelihood)
+        exact = Predictive(
+            lambda: (each for x in parts for each in linearised.moments(jacobian, x, self.roots())),
+            linearised.WithWeightUncertainty(likelihood),
+        )
+        return Marginalised(draws, likelihood, exact, self.inclusion.dtype)
 
     @torch.no_grad()
-    def variances(self, model: Ensemble, x: Inputs, directions: jacobian.Directions) -> Tensor:
+    def variances(self, model: Ensemble, x: Inputs, directions: Directions) -> Tensor:
         """Of the outputs along D directions, ``[1, members, N, D]``."""
-        blocks, parts = [], (model.batched_network, model.weight_layout)
-        for _, _, gradients in jacobian.by_chunk(*parts, x, directions=directions):
+        blocks, jacobian = [], Jacobian(model.batched_network, model.weight_layout)
+        for _, _, gradients in jacobian(x, directions=directions):
             pairs = zip(gradients.permute(1, 2, 0).split(self.counts, 1), self.roots(), strict=True)
             blocks.append(torch.stack([(R.T @ J).square_().sum(1).T for J, R in pairs]))
         return torch.cat(blocks, 1)[None]
+
+    def check_options(self, unknown: Collection[str]) -> None:
+        if unknown:
+            raise TypeError(f"inference='laplace' has no option {', '.join(unknown)}")
 
     def check(self, model: Ensemble, data: Batches | None = None) -> None:
         if not isinstance(model.prior, GaussianPrior):

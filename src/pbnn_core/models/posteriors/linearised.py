@@ -1,29 +1,26 @@
 """Predicting with the linearised network, f(x; mode) + J(x) (w - mode), as Laplace requires."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, MultivariateNormal, Normal
 
-from pbnn_core import _random
-from pbnn_core.models._batched import chunks, jacobian, units
-from pbnn_core.models._batched.forward import BatchedNetwork
+from pbnn_core.models._batched import units
 from pbnn_core.models._batched.inputs import Inputs
+from pbnn_core.models._batched.jacobian import Jacobian
 from pbnn_core.models._batched.layout import Layout
-from pbnn_core.models._batched.rows import Probe
 from pbnn_core.models.likelihoods import Likelihood, align
-from pbnn_core.models.predictive import Marginalised, Predictive
 
 _OUTPUTS = 2**20  # numbers in one block of draws
 
 
 def outputs(
-    network: BatchedNetwork, layout: Layout, x: Inputs, deviations: Tensor, per_member: bool = False
+    jacobian: Jacobian, x: Inputs, deviations: Tensor, per_member: bool = False
 ) -> Iterator[Tensor]:
     """Blocks of f(x; mode) + J(x) (w - mode), for ``deviations`` w - mode, ``[samples, K]``."""
-    for _, output, gradients in jacobian.by_chunk(network, layout, x, per_member=per_member):
+    layout = jacobian.layout
+    for _, output, gradients in jacobian(x, per_member=per_member):
         rows = max(_OUTPUTS // (len(deviations) * output[:, :, 0].numel()), 1)
         for mode, part in zip(output.split(rows, 2), gradients.split(rows), strict=True):
             by = change(layout, part, deviations).view(len(deviations), *mode.shape[1:])
@@ -37,11 +34,10 @@ def change(layout: Layout, gradients: Tensor, deviations: Tensor) -> Tensor:
     return torch.stack([(deviation @ J).permute(1, 2, 0) for deviation, J in pairs], 1)
 
 
-def _moments(
-    network: BatchedNetwork, layout: Layout, x: Inputs, roots: list[Tensor]
-) -> Iterator[Tensor]:
+def moments(jacobian: Jacobian, x: Inputs, roots: list[Tensor]) -> Iterator[Tensor]:
     """Blocks ``[1, members, rows, ..., 1 + C]``: each output's mean, and its row of J R R' J'."""
-    for _, output, gradients in jacobian.by_chunk(network, layout, x):
+    layout = jacobian.layout
+    for _, output, gradients in jacobian(x):
         scaled = [
             (J @ R).double() for J, R in zip(gradients.split(layout.counts, 2), roots, strict=True)
         ]
@@ -49,48 +45,12 @@ def _moments(
         yield torch.cat([output[..., None].double(), covariance], -1)
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
-def predict(
-    network: BatchedNetwork,
-    layout: Layout,
-    draw: Callable[[Tensor, int, torch.Generator], Tensor],
-    roots: list[Tensor],
-    likelihood: Likelihood,
-    x: Inputs,
-    *,
-    samples: int,
-    seed: int,
-    chunk_size: int | None,
-) -> Predictive:
-    """Like any prediction it works on copies, and ``chunk_size`` can only lower its memory."""
-    parts, layout = chunks.parts(network, layout, x, chunk_size), layout.snapshot()
-    Probe(network, layout, parts[0])  # a wrong x fails here
-    zero = layout.loc.new_zeros(len(layout.index))
-    deviations = draw(zero, samples, _random.generator(seed, zero.device))
-    draws = functools.partial(_blocks, outputs, network, layout, parts, deviations)
-    if not likelihood.is_gaussian:
-        return Predictive(draws, likelihood)
-    # Each member then predicts a Gaussian. So all that concerns one row at a time is exact, where a
-    # mixture of draws with little noise would be a row of spikes.
-    moments = functools.partial(_blocks, _moments, network, layout, parts, roots)
-    exact = Predictive(moments, _WithWeightUncertainty(likelihood))
-    return Marginalised(draws, likelihood, exact, zero.dtype)
+class WithWeightUncertainty(Likelihood):
+    """Gaussian noise, around outputs that are Gaussian themselves and are given by ``moments``.
 
-
-def _blocks(
-    compute: Callable[..., Iterator[Tensor]],
-    network: BatchedNetwork,
-    layout: Layout,
-    parts: list[Inputs],
-    spread: Tensor | list[Tensor],
-) -> Iterator[Tensor]:
-    for x in parts:
-        yield from compute(network, layout, x, spread)
-
-
-class _WithWeightUncertainty(Likelihood):
-    """Gaussian noise, around outputs that are Gaussian themselves and are given by ``_moments``."""
+    Each member then predicts a Gaussian. So all that concerns one row at a time is exact, where a
+    mixture of draws with little noise would be a row of spikes.
+    """
 
     def __init__(self, noise: Likelihood) -> None:
         super().__init__()

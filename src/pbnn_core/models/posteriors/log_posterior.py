@@ -30,6 +30,8 @@ class LogPosterior:
     ) -> None:
         layout = model.weight_layout
         self.model = copy.deepcopy(model, {id(layout): layout.detached()}).requires_grad_(False)
+        if not model.weight_posterior.is_variational:  # so that the network itself runs
+            self.model.weight_posterior.forget()  # type: ignore[operator]
         self.data, self.chains, self.seed = data, chains, seed
         used = torch.arange(max(layout.counts)) < torch.tensor(layout.counts)[:, None]
         self._shape, self._places = used.shape, used.flatten().nonzero()[:, 0].to(layout.index)

@@ -5,6 +5,7 @@
 - ``"held out"``: for the rest. Held-out rows stop the training, and then set the noise.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from pbnn_core import _checks
 from pbnn_core.models._batched import inputs
 from pbnn_core.models.batches import Batches, TensorBatches
 from pbnn_core.models.ensemble import Ensemble
-from pbnn_core.models.inferring import calibration, choices, conditioning, held_out, scales
+from pbnn_core.models.inferring import choices, conditioning, held_out, scales
 from pbnn_core.models.posteriors import mixing
 from pbnn_core.models.priors import GaussianPrior
 from pbnn_core.models.training import early_stopping, langevin
@@ -29,8 +30,8 @@ from pbnn_core.models.training.trainer import Trainer
 SAMPLED_ROWS = 2500
 # A step of the sampler takes all rows: these bound rows times weights, and times activations.
 _SAMPLED_PRODUCTS, _SAMPLED_ACTIVATIONS = 2**24, 2**20
-# Beyond these, a Laplace posterior is too slow to be chosen unasked.
-_AFFORDABLE_OUTPUTS, _AFFORDABLE_WEIGHTS = 100, 3000
+# Beyond this, a Laplace posterior is too slow to be chosen unasked.
+_AFFORDABLE_OUTPUTS = 100
 _ADAM_STEPS, _ADAM_RATE = 1000, 0.01
 _PATIENCE = 4  # times its usual steps that the sampler may take to mix, if it was asked for
 
@@ -151,31 +152,27 @@ class Plan:
                 mixing.warn_unless_mixed(model.diagnostics, "Give fit more steps")
             return
         if self.held:
-            self._calibrate(self.held, seed, progress)
-        if self.conditions and not self.on_a_sample:
-            model.diagnostics = conditioning.condition(model, self.whole, seed, progress)
+            model.inferred["held_out"] = round(float(self.held.rows.sum()))
+            data = self.data if self.on_a_sample else self.whole
+            how = {"on_a_sample": True} if self.on_a_sample else {}
+            find = functools.partial(conditioning.condition, model, data, seed, progress, **how)
+            model.diagnostics = conditioning.calibrated(
+                model, self.held, find if self.conditions else None
+            )
+        elif self.conditions:
+            model.diagnostics = conditioning.condition(
+                model, self.whole, seed, progress, model.infers_noise
+            )
             if self.posterior.has_shortcut and model.is_specified and _is_linear(model):
                 conditioning.move_to_the_exact_mode(model, self.whole)
-
-    @torch.no_grad()
-    def _calibrate(self, held: held_out.HeldOut, seed: int, progress: bool) -> None:
-        model, calibrator = self.model, calibration.of(self.model)
-        model.inferred["held_out"], model.diagnostics = round(float(held.rows.sum())), {}
-        calibrator.calibrate(model, held)
-        if self.on_a_sample and any(model.bayesian_counts):
-            model.diagnostics = conditioning.condition(
-                model, self.data, seed, progress, on_a_sample=True
-            )
-            calibrator.calibrate_with_laplace(model, held)
-        if (log_scale := model.likelihood.noise_parameter) is not None:
-            # An estimate from few rows is uncertain itself, and the same rows chose when to stop.
-            log_scale += (1.5 / held.rows.clamp_min(1))[held.team, None].to(log_scale)
 
 
 def _choose(
     model: Ensemble, data: Batches, request: Request, is_as_given: bool
 ) -> tuple[str, Batches]:
     """The method, and the checked data for it."""
+    if model.inferred.get("family") in choices.PROBIT:  # which only condition finds
+        choices.set_family(model, "laplace")
     is_auto, has_objective = model.inference == "auto", request.objective is not None
     if is_as_given or not choices.infers(model) or has_objective and not is_auto:
         return "as given", data.checked()
@@ -209,7 +206,7 @@ def _affords_laplace(data: Batches, weights: int) -> bool:
     has_few_outputs = (
         data.has_one_label or data.first_output.shape[3:].numel() <= _AFFORDABLE_OUTPUTS
     )
-    return data.probe.is_independent and weights <= _AFFORDABLE_WEIGHTS and has_few_outputs
+    return data.probe.is_independent and weights <= choices.AFFORDABLE_WEIGHTS and has_few_outputs
 
 
 def _is_linear(model: Ensemble) -> bool:
