@@ -243,11 +243,11 @@ class Layout(nn.Module):
         }
         return moving | frozen | {n: t[member].clone() for n, t in self.held("stateful").items()}
 
-    @torch.no_grad()
     def keep_buffers(self, tensors: Mapping[str, Tensor]) -> None:
         """Running statistics follow the first draw of each step."""
         for name, buffer in self.held("stateful").items() if tensors else ():
-            buffer.copy_(tensors[name][: self.members])
+            with torch.no_grad():
+                buffer.copy_(tensors[name][: self.members])
 
     def held(self, group: str) -> dict[str, Tensor]:
         """The ``"frozen"`` parameters, or the module's own buffers, which are ``"stateful"``."""
