@@ -141,6 +141,13 @@ STAYING = {
     "shifted normal": (lambda t: through(D.Normal(0.0, 1.0), shift(t)), 1.0),
     "logistic": (lambda t: through(D.Uniform(0.0, 1.0), D.SigmoidTransform().inv, shift(t)), 1.0),
     "squashed": (lambda t: through(D.Normal(t - 2, 1.0), D.SigmoidTransform(), stretch(5.0)), 1.03),
+    "stretched mixture": (
+        lambda t: through(
+            D.MixtureSameFamily(D.Categorical(torch.ones(1, 3)), D.Exponential(torch.ones(1, 3))),
+            stretch(t),
+        ),
+        1.0,
+    ),
     "Gumbel": (lambda t: D.Gumbel(t, 1.0), 1.0),
     "Weibull": (lambda t: D.Weibull(t, 1.0), 1.0),
 }
