@@ -98,6 +98,13 @@ def test_a_fitted_gaussian_has_the_gradient_of_the_closed_form_kl(implicit, samp
     assert_close(ours, torch.autograd.grad(total, values)[0])
 
 
+def test_a_posterior_that_is_its_implicit_prior_is_hardly_pushed_with_few_samples():
+    std, size = torch.tensor(1.0, requires_grad=True), 40
+    objective = pb.FunctionalELBO(lambda x, count: torch.randn(count, size), measure=(0, 1))
+    objective.kl(std * torch.randn(20, size + 1, size), torch.rand(size, 1), None).mean().backward()
+    assert abs(std.grad) < 0.15 * size
+
+
 def test_an_implicit_prior_needs_no_noise():
     values, drawn = torch.randn(40, 3, requires_grad=True), 2 * torch.randn(40, 3)
     objective = pb.FunctionalELBO(lambda x, count: drawn, measure=(0, 1), noise_std=0)
@@ -118,16 +125,18 @@ def test_the_piecewise_prior(linear):
 def test_bad_input_is_named():
     x, gp = torch.randn(6, 2), pb.GaussianProcess(RBF())
 
-    def train(prior=gp, measure=(0, 1), fraction=0.5, samples=20, **options):
+    def train(prior=gp, measure=(0, 1), fraction=0.5, samples=30, **options):
         model = pb.PartialBayes(pb.mlp(2, 4, 1), fraction=fraction, inference="mean_field")
         objective = pb.FunctionalELBO(prior, measure=measure, **options)
         pb.fit(model, x, x[:, :1], objective=objective, samples=samples, steps=1)
 
     for call, message in [
         (lambda: train(samples=1), "samples of at least 10"),
+        (lambda: train(samples=26), "6 rows and 20 points need samples of at least 27"),
+        (lambda: train(pb.PiecewisePrior(), samples=26), "samples of at least 27"),
         (lambda: train(fraction=0), "Bayesian weights in every member"),
         (lambda: train(prior=RBF()), "GaussianProcess or a function"),
-        (lambda: train(prior=lambda x, count: x), r"prior must return .*\(20, 26\)"),
+        (lambda: train(prior=lambda x, count: x), r"prior must return .*\(88, 26\)"),
         (lambda: train(estimator="ssge"), "estimator .*gaussian"),
         (lambda: train(noise_std=0), "noise_std"),
         (lambda: train(pb.PiecewisePrior(), noise_std=0, estimator="gaussian"), "noise_std"),

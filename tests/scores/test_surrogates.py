@@ -56,7 +56,7 @@ def test_the_divergence_between_gaussians(implicit):
 def test_flat_directions_and_few_samples_stay_finite_and_the_estimator_is_not_touched():
     for x in (torch.randn(5, 20), torch.randn(50, 1).repeat(1, 3) * torch.tensor([1, 0, 2])):
         x = x.float().requires_grad_()
-        gradient = slope(scores.entropy_surrogate(x), x)
+        gradient = slope(scores.entropy_surrogate(x, estimator=scores.Whitened()), x)
         rank = torch.linalg.matrix_rank(x - x.mean(0), rtol=1e-4)
         assert_close((gradient * x).sum(), rank.float())  # the derivative in a log scale
     mine = scores.SSGE()
@@ -65,12 +65,27 @@ def test_flat_directions_and_few_samples_stay_finite_and_the_estimator_is_not_to
         mine(x)
 
 
-def test_a_divergence_from_fewer_samples_than_dimensions_is_refused_with_advice_that_works():
+@pytest.mark.parametrize(
+    ("rows", "prior_rows", "message"),
+    [(64, 0, "more rows than"), (64, 512, "more rows than"), (256, 200, "at least 394 rows")],
+)
+def test_a_divergence_from_too_few_samples_is_refused_with_advice_that_works(
+    rows, prior_rows, message
+):
     std = torch.tensor(1.0, requires_grad=True)
-    x, prior = std * torch.randn(64, 128), {"log_prob": lambda x: -x.square().sum(-1) / 2}
-    with pytest.raises(ValueError, match=r"more rows than columns.*estimator=Gaussian\(\)"):
+    x, prior = std * torch.randn(rows, 128), {"log_prob": lambda x: -x.square().sum(-1) / 2}
+    if prior_rows:
+        prior = {"prior_samples": torch.randn(prior_rows, 128)}
+    with pytest.raises(ValueError, match=rf"{message}.*estimator=Gaussian\(\)"):
         scores.kl_surrogate(x, **prior)
     assert abs(slope(scores.kl_surrogate(x, estimator=scores.Gaussian(), **prior), std)) < 0.1 * 128
+
+
+@pytest.mark.parametrize("size", [2, 8, 32])
+def test_the_fewest_samples_that_are_accepted_give_a_small_gradient_at_the_optimum(size):
+    std = torch.tensor(1.0, requires_grad=True)
+    x, drawn = std * torch.randn(200, size + 1, size), torch.randn(200, 3 * size + 10, size)
+    assert abs(slope(scores.kl_surrogate(x, prior_samples=drawn), std)) < 0.2 * size
 
 
 def test_bad_input_is_named():
@@ -80,6 +95,8 @@ def test_bad_input_is_named():
         (lambda: scores.kl_surrogate(x, log_prob=lambda x: x), "Independent"),
         (lambda: scores.kl_surrogate(x, prior_samples=x[:, :1]), "2 columns"),
         (lambda: scores.mutual_information_surrogate(x, x[:10]), "paired"),
+        (lambda: scores.mutual_information_surrogate(x[:4], x[:4]), r"more rows.*\(4, 4\)"),
+        (lambda: scores.entropy_surrogate(x.T), "more rows than columns"),
         (lambda: scores.entropy_surrogate(x, estimator=scores.SSGE), "such as SSGE"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):

@@ -11,6 +11,7 @@ from pbnn_core.models.gaussian_process import GaussianProcess, cholesky
 from pbnn_core.models.likelihoods import log_prob_of_rows
 from pbnn_core.models.objectives import negative_elbo
 from pbnn_core.models.partial_bayes import PartialBayes
+from pbnn_core.scores._surrogates import fewest_prior_samples
 
 Estimator = scores.ScoreEstimator | Literal["gaussian"] | None
 
@@ -20,9 +21,9 @@ class FunctionalELBO:
 
     Any Bayesian fraction will do. The model's own prior and weight decay are not used. The network
     maps ``[N, d]`` to ``[N, outputs]``, and the outputs are independent under the prior. Give
-    ``fit`` more ``samples`` than a batch and the extra points have rows, if you can: with fewer,
-    the posterior comes out too narrow. A batch counts as the whole data set in the balance of the
-    two terms, so smaller batches lean more on the prior.
+    ``fit`` more ``samples`` than a batch and the extra points have rows. With fewer the
+    posterior comes out too narrow, so the default estimator refuses them. A batch counts as the
+    whole data set in the balance of the two terms, so smaller batches lean more on the prior.
 
     The history has ``"nll"``, and ``"kl"``, which is always 0: only its gradient is known.
 
@@ -98,6 +99,12 @@ class FunctionalELBO:
                 f"member; got samples={samples} and {model.bayesian_counts} such weights"
             )
         inputs = torch.cat([x, self.measurement_points(x, generator)])
+        if self.estimator is None and samples <= len(inputs):
+            raise ValueError(
+                f"a batch of {len(x)} rows and {self.points} points need samples of at least "
+                f"{len(inputs) + 1}, got {samples}: with fewer, the posterior is too narrow. Give "
+                "fit more samples or a smaller batch_size, or lower points"
+            )
         output = model(inputs, samples, generator=generator)
         log_likelihood = log_prob_of_rows(model.likelihood, output[:, :, : len(x)], y)
         values = output.reshape(*output.shape[:3], -1).permute(1, 3, 0, 2)
@@ -121,7 +128,10 @@ class FunctionalELBO:
                 K = self.prior.kernel(inputs.double(), inputs.double())
             return gaussian_prior_kl(values, K, std, estimator, generator)
         f = values if isinstance(estimator, str) else _noisy(values, std, generator)
-        drawn = _checks.returned("prior", self.prior(inputs, f.shape[-2]), f.shape[-2:]).to(f)
+        count, size = f.shape[-2:]
+        if isinstance(estimator, scores.Whitened | None):
+            count = max(count, fewest_prior_samples(size))
+        drawn = _checks.returned("prior", self.prior(inputs, count), (count, size)).to(f)
         if isinstance(estimator, str):
             drawn = drawn.detach().double()
             return gaussian_prior_kl(
@@ -157,7 +167,8 @@ def gaussian_prior_kl(
         centred = exact - exact.mean(-2, keepdim=True)
         entropy = quadratic(centred, _covariance(exact.detach())) * count / (count - 1)
     else:
-        entropy = scores.entropy_surrogate(_noisy(f, noise_std, generator), estimator=estimator)
+        noisy = _noisy(f, noise_std, generator)
+        entropy = scores.entropy_surrogate(noisy, estimator=estimator or scores.Whitened())
     kl = cross_entropy - entropy
     return kl - kl.detach()
 

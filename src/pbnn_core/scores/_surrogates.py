@@ -65,14 +65,29 @@ def _fitted_copy(estimator: ScoreEstimator | None, samples: Tensor) -> ScoreEsti
     return own.fit(samples)
 
 
+def _check_rows(name: str, samples: Tensor, advice: str = ", or pass estimator=Gaussian()") -> None:
+    """:class:`Whitened` sees only the samples' span, and its gradient would leave out the rest."""
+    if samples.shape[-2] <= samples.shape[-1]:
+        raise ValueError(
+            f"{name} must have more rows than columns, got {tuple(samples.shape)}; draw more "
+            f"samples{advice}"
+        )
+
+
+def fewest_prior_samples(columns: int) -> int:
+    """With fewer, some directions look far too thin, and the score at new points is too large."""
+    return 3 * columns + 10
+
+
 def entropy_surrogate(x: Tensor, *, estimator: ScoreEstimator | None = None) -> Tensor:
     """A number whose gradient is the entropy's, :eq:`entropy-gradient`. Its value means nothing.
 
     Args:
         x: Independent samples ``[..., M, d]``, differentiable in the parameters. The result is
             ``[...]``.
-        estimator: :class:`Whitened` by default. It is copied, and the copy fitted. Settings that
-            are best for the score at a point can shrink this gradient to almost nothing.
+        estimator: By default :class:`Whitened`, and M must then exceed d. It is copied, and the
+            copy fitted. Settings that are best for the score at a point can shrink this gradient
+            to almost nothing.
 
     Example:
         >>> std = torch.tensor(2.0, requires_grad=True)
@@ -81,6 +96,8 @@ def entropy_surrogate(x: Tensor, *, estimator: ScoreEstimator | None = None) -> 
         tensor(1.5000)
     """
     x = checked_samples("x", x)
+    if estimator is None:
+        _check_rows("x", x)
     return -(_fitted_copy(estimator, x).at_samples() * x).sum(-1).mean(-1)
 
 
@@ -94,11 +111,11 @@ def kl_surrogate(
     """A number whose gradient is that of KL(q || p), :eq:`kl-gradient`. Its value means nothing.
 
     Args:
-        x: Samples of q, as for :func:`entropy_surrogate`. With ``log_prob`` and :class:`Whitened`,
-            M must exceed d.
+        x: Samples of q, as for :func:`entropy_surrogate`. With :class:`Whitened`, M must exceed d.
         log_prob: Of p, up to a constant; maps ``[..., M, d]`` to ``[..., M]``.
         prior_samples: Samples of p, ``[..., N, d]``, in place of ``log_prob``. No gradient reaches
-            them. They should cover ``x``: elsewhere p's score is a guess.
+            them. They should cover ``x``: elsewhere p's score is a guess. With :class:`Whitened`,
+            N must be at least 3 d + 10.
         estimator: As for :func:`entropy_surrogate`.
 
     Example:
@@ -109,12 +126,9 @@ def kl_surrogate(
         tensor(3.)
     """
     x = checked_samples("x", x)
+    if whitens := isinstance(estimator, Whitened | None):
+        _check_rows("x", x)
     if log_prob is not None and prior_samples is None:
-        if x.shape[-2] <= x.shape[-1] and isinstance(estimator, Whitened | None):
-            raise ValueError(  # its entropy would not resist the prior outside their span
-                f"x must have more rows than columns, got {tuple(x.shape)}; draw more samples, or "
-                "pass estimator=Gaussian()"
-            )
         advice = "; sum over the last dimension, or wrap p in torch.distributions.Independent"
         log_p = _checks.returned("log_prob", log_prob(x), x.shape[:-1], advice)
     elif log_prob is None and prior_samples is not None:
@@ -123,6 +137,11 @@ def kl_surrogate(
             raise ValueError(
                 f"prior_samples must have {x.shape[-1]} columns, as x has; got "
                 f"{prior_samples.shape[-1]}"
+            )
+        if whitens and prior_samples.shape[-2] < (fewest := fewest_prior_samples(x.shape[-1])):
+            raise ValueError(
+                f"prior_samples must have at least {fewest} rows for its {x.shape[-1]} columns, "
+                f"got {prior_samples.shape[-2]}; draw more samples, or pass estimator=Gaussian()"
             )
         log_p = (_fitted_copy(estimator, prior_samples)(x.detach()) * x).sum(-1)
     else:
@@ -137,6 +156,7 @@ def mutual_information_surrogate(
 
     Args:
         x, y: Paired samples, ``[..., M, dx]`` and ``[..., M, dy]``. Either may carry gradients.
+            With the default estimator, M must exceed ``dx + dy``.
         estimator: As for :func:`entropy_surrogate`.
 
     Example:
@@ -148,7 +168,10 @@ def mutual_information_surrogate(
     x, y = checked_samples("x", x), checked_samples("y", y)
     if x.shape[:-1] != y.shape[:-1]:
         raise ValueError(f"x and y must be paired, got {tuple(x.shape)} and {tuple(y.shape)}")
-    total = -entropy_surrogate(torch.cat([x, y], -1), estimator=estimator)
+    pairs = torch.cat([x, y], -1)
+    if estimator is None:
+        _check_rows("x and y, side by side,", pairs, advice="")
+    total = -entropy_surrogate(pairs, estimator=estimator)
     for part in (x, y):
         if part.requires_grad:
             total = total + entropy_surrogate(part, estimator=estimator)
