@@ -57,6 +57,33 @@ def test_auto_is_not_fooled_by_repeats(make):
     assert error(scores.auto(make(torch.randn(100, 2)))) < 0.3
 
 
+@pytest.mark.parametrize(("size", "copies", "jitter"), [(1, 2, 0.03), (2, 3, 0.1), (2, 8, 0.2)])
+def test_noisy_copies_one_below_the_other_are_held_out_together(size, copies, jitter):
+    x = torch.randn(60, size).repeat(copies, 1) + jitter * torch.randn(60 * copies, size)
+    assert _degenerate.groups(x).tolist() == list(range(60)) * copies
+    assert error(scores.auto(x), size) < error(scores.auto(x[:60]), size) + 0.3  # as with one copy
+
+
+def test_many_tight_clusters_of_ten_are_repeats():
+    x = torch.randn(40, 5).repeat(10, 1) + 0.03 * torch.randn(400, 5)
+    assert error(scores.auto(x[torch.randperm(400)]), 5) < 0.3
+
+
+def test_shuffled_clumps_that_overlap_are_refused_with_advice_that_works():
+    origin = torch.randperm(500) % 100
+    x = torch.randn(100, 2)[origin] + 0.12 * torch.randn(500, 2)
+    with pytest.raises(ValueError, match=r"jittered repeats. Pass groups=.*range\(M\)"):
+        scores.auto(x)
+    assert error(scores.auto(x, groups=[f"row {n}" for n in origin])) < 0.3
+    assert scores.auto(x, groups=range(500)).bandwidth < 1
+    with pytest.raises(ValueError, match="a label for each of 500 rows"):
+        scores.auto(x, groups=origin[1:])
+
+
+def test_equal_rows_stay_together_whatever_their_labels():
+    assert error(scores.auto(torch.randn(60, 2).repeat(3, 1), groups=torch.arange(180))) < 0.3
+
+
 def test_repeats_keep_their_weight():
     wide = 2 * torch.randn(400, 1)  # resampled by importance, to a standard Gaussian
     x = wide[torch.multinomial((-3 / 8 * wide[:, 0] ** 2).exp(), 300, replacement=True)]

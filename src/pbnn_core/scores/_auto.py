@@ -50,7 +50,9 @@ def score_matching_loss(
     return loss
 
 
-def auto(samples: Any, *, seed: int = 0, progress: bool = True) -> ScoreEstimator:
+def auto(
+    samples: Any, *, groups: Any = None, seed: int = 0, progress: bool = True
+) -> ScoreEstimator:
     """A fitted estimator whose method, bandwidth and regulariser are chosen by cross-validation.
 
     It searches :class:`NuMethod`, :class:`Stein` and :class:`SSGE`, starting from a smooth setting.
@@ -61,9 +63,15 @@ def auto(samples: Any, *, seed: int = 0, progress: bool = True) -> ScoreEstimato
     So are neighbours in a Markov chain: pass its draws in their order, chain after chain or step
     after step. At the samples, the score across a constant column is 0.
 
+    Repeats that are jittered by about the distance between rows, and shuffled, look like a density
+    with many small bumps. So if the best fit has narrow features that each rest on a few rows, it
+    asks for ``groups``.
+
     Args:
         samples: ``[..., M, d]``, with at least 10 distinct rows. One setting serves all leading
             indices.
+        groups: A label for each of the M rows, the same for rows that share an origin.
+            ``range(M)`` says that all are independent. By default they are found from the samples.
         seed: Fixes the folds.
         progress: Show a count on stderr if it takes more than two seconds.
 
@@ -74,12 +82,13 @@ def auto(samples: Any, *, seed: int = 0, progress: bool = True) -> ScoreEstimato
     """
     samples = checked_samples("samples", samples, minimum=2 * _FOLDS).detach()
     seed = _random.derive(_random.resolve(seed), "folds")
-    sets = [for_cross_validation(x) for x in samples.double().reshape(-1, *samples.shape[-2:])]
-    independent = sum(_effective_count(groups) for _, groups in sets)
-    if all(x.shape == (int(groups.max()) + 1, samples.shape[-1]) for x, groups in sets):
+    stacked = samples.double().reshape(-1, *samples.shape[-2:])
+    sets = [for_cross_validation(x, known=groups) for x in stacked]
+    independent = sum(_effective_count(labels) for _, labels in sets)
+    if all(x.shape == (int(labels.max()) + 1, samples.shape[-1]) for x, labels in sets):
         sets = [(samples.double(), sets[0][1])]  # no repeats, no flat direction: fit them at once
     count = min(_FOLDS, math.ceil(_FOLDS * 500 / independent))
-    folds = [_Fold(x, groups, index, seed) for x, groups in sets for index in range(count)]
+    folds = [_Fold(x, labels, index, seed) for x, labels in sets for index in range(count)]
     sizes = torch.cat([fold.by_group(torch.ones_like(fold.held[..., 0])) for fold in folds])
 
     @functools.cache
@@ -99,7 +108,9 @@ def auto(samples: Any, *, seed: int = 0, progress: bool = True) -> ScoreEstimato
             visited.add(best)
             candidates = [best, *starts, *_neighbours(*best)]
             best = max(candidates, key=functools.partial(gain_lower_bound, best))
-    return _estimator(*best, independent / samples.shape[:-2].numel()).fit(samples)
+    if groups is None and best[1] < 0:
+        _check_support(best, folds, independent / len(stacked))
+    return _estimator(*best, independent / len(stacked)).fit(samples)
 
 
 class _Fold:
@@ -114,10 +125,33 @@ class _Fold:
         score = _estimator(*setting, self.count).fit(self.rest)
         return self.by_group(score_matching_loss(score, self.held, probes=2, seed=self.seed))
 
+    def divergences(self, setting: _Setting) -> Tensor:
+        """The mean divergence of the score at the rows that it was fitted to, and at the others."""
+        score = _estimator(*setting, self.count).fit(self.rest)
+        values = [
+            score_matching_loss(score, x, seed=self.seed) - score(x).square().sum(-1) / 2
+            for x in (self.rest, self.held)
+        ]
+        return torch.stack([each.mean() for each in values])
+
     def by_group(self, values: Tensor) -> Tensor:
         """The total of each held-out group, since groups are independent and their rows are not."""
         totals = values.new_zeros(*values.shape[:-1], int(self.groups[-1]) + 1)
         return totals.index_add_(-1, self.groups, values).flatten()
+
+
+def _check_support(setting: _Setting, folds: list[_Fold], count: float) -> None:
+    """If a feature of the fit rests on n rows, 1 / n of its curvature at one of them is that row's
+    own doing, and a held-out row lacks that share. The fit then has ``count / n`` features."""
+    fitted, held_out = torch.stack([fold.divergences(setting) for fold in folds]).mean(0)
+    own_share = max(0, float(1 - held_out / fitted))
+    # The features, over the rows of each. A good fit in more dimensions has more.
+    if count * own_share**2 > 25 + folds[0].rest.shape[-1]:
+        raise ValueError(
+            "the best fit to these samples has many narrow bumps of a few rows each. They may be "
+            "real, or the rows may be jittered repeats. Pass groups=, with one label for the rows "
+            "that share an origin; or groups=range(M) if all M rows are independent"
+        )
 
 
 def _effective_count(groups: Tensor) -> float:

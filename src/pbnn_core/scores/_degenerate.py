@@ -5,6 +5,7 @@ those of a bootstrap sample or of a Markov chain, and the score is sought within
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,9 +41,9 @@ class Span:
         return vectors * self.varies
 
 
-def for_cross_validation(x: Tensor, advice: str = "") -> tuple[Tensor, Tensor]:
+def for_cross_validation(x: Tensor, advice: str = "", known: Any = None) -> tuple[Tensor, Tensor]:
     """The rows of ``[M, d]`` in the coordinates of their span, and their :func:`groups`."""
-    labels = groups(x)
+    labels = groups(x) if known is None else _known_groups(x, known)
     if (count := int(labels.max()) + 1) < _FEWEST_GROUPS:
         raise ValueError(f"samples must have at least 10 distinct rows, got {count}{advice}")
     span = Span(x, count)
@@ -94,6 +95,16 @@ def groups(samples: Tensor) -> Tensor:
     return labels.to(samples.device)
 
 
+def _known_groups(x: Tensor, known: Any) -> Tensor:
+    """The caller's labels, joined where rows are equal."""
+    names = np.asarray(known.cpu() if isinstance(known, Tensor) else known)
+    if names.shape != (len(x),):
+        raise ValueError(f"groups must hold a label for each of {len(x)} rows, got {names.shape}")
+    labels = torch.from_numpy(np.unique(names, return_inverse=True)[1])
+    values = x.cpu().unique(dim=0, return_inverse=True)[1]
+    return _components((labels[:, None] == labels) | (values[:, None] == values)).to(x.device)
+
+
 def first_rows(labels: Tensor) -> Tensor:
     return torch.from_numpy(np.unique(labels.numpy(), return_index=True)[1])
 
@@ -113,21 +124,27 @@ def _components(is_linked: Tensor) -> Tensor:
 
 
 def _small_clusters(x: Tensor) -> Tensor:
-    """Joins each row to its nearest, if rows come in clusters of up to six. Larger ones are modes.
+    """Joins each row to its nearest, if rows come in clusters: of up to six, or so tight and so
+    many that there are about twice as many clusters as rows in each. Larger ones are modes.
 
     Let r_k be the distance to a row's k-th neighbour. Under a density, k log(r_(k+1) / r_k) is
-    exponential with one mean for all small k; clusters of k + 1 rows make it larger at k.
+    exponential with one mean for all small k; clusters of k + 1 rows make it larger at k. And even
+    along a curve, r_2k is only about twice r_k.
     """
-    t = squared_distances(x, x).fill_diagonal_(math.inf)
-    nearest, neighbours = t.topk(13, largest=False)
-    jumps = nearest.clamp_min(1e-300).log().diff().mean(0) * torch.arange(1, 13, device="cpu")
-    if not jumps[:5].max() > jumps[5:].mean() * (1 + 6 / math.sqrt(len(x))):
+    t, largest = squared_distances(x, x).fill_diagonal_(math.inf), int(0.75 * math.sqrt(len(x)))
+    nearest, neighbours = t.topk(max(13, largest), largest=False)
+    log_r = nearest.clamp_min(1e-300).log() / 2
+    jumps = log_r[:, :13].diff().mean(0) * torch.arange(1, 13, device="cpu")
+    are_small = jumps[:5].max() > jumps[5:].mean() * (1 + 6 / math.sqrt(len(x)))
+    doublings = [log_r[:, 2 * k - 1] - log_r[:, k - 1] for k in range(4, largest // 2 + 1)]
+    if not (are_small or any(each.median() > math.log(3) for each in doublings)):
         return torch.arange(len(x), device="cpu")
     return _components(torch.zeros_like(t, dtype=torch.bool).scatter_(1, neighbours[:, :1], True))
 
 
 def _stretches(x: Tensor, labels: Tensor) -> Tensor | None:
-    """Chains may follow one another, or take turns, so that a step is ``stride`` rows long."""
+    """Chains may follow one another, or take turns, so that a step is ``stride`` rows long. Noisy
+    copies of a sample, one below the other, are such chains."""
     head, labels = x[:_MOST_COMPARED], labels[:_MOST_COMPARED]
     count, steps = len(head), head.diff(dim=0)
     is_sorted = (((steps >= 0).all(0) | (steps <= 0).all(0)) & steps.any(0)).any()
@@ -135,13 +152,14 @@ def _stretches(x: Tensor, labels: Tensor) -> Tensor | None:
         return None
     # The correlation of rows that lie 1, 2, ... apart, and are not known as repeats already.
     t = squared_distances(head, head).masked_fill_(labels[:, None] == labels, math.nan)
-    gaps = torch.stack([t.diagonal(lag).nanmean() for lag in range(1, count // 2)])
+    gaps = torch.stack([t.diagonal(lag).nanmean() for lag in range(1, count // 2 + 1)])
     correlations = (1 - gaps / t.nanmean()).nan_to_num()
-    stride = int(correlations[: count // 4].argmax()) + 1
+    # The first lag that is near the best, since its multiples can be as good.
+    stride = int((correlations >= 0.8 * correlations.max()).int().argmax()) + 1
     pairs = int(t.diagonal(stride).isfinite().sum())
     is_alike = correlations[stride - 1] > max(5 / math.sqrt(pairs + 1), 0.2)
     # Rows that are listed mode by mode are alike too, but no more so for being next to each other.
-    later = t.diagonal(min(4 * stride, count // 2)).nanmedian()
+    later = max(t.diagonal(lag).nanmedian() for lag in (min(4 * stride, count // 2), stride + 1))
     if not (is_alike and later > 1.5 * t.diagonal(stride).nanmedian()):
         return None
     memory = int((correlations[stride - 1 :: stride] > 0.3).cumprod(0).sum()) + 1
