@@ -17,7 +17,6 @@ seed = 0
 # %% tags=["hide-cell"]
 import itertools
 import math
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -393,7 +392,8 @@ def drive(target, seed):
     x, start, z = (sample(target, count) for count in (SIZE, CHAINS, POINTS))
     mean, precision = x.mean(0), x.T.cov().inverse()
     forces = {"none": torch.zeros_like, "Gaussian": lambda z: (mean - z) @ precision}
-    forces["auto"] = scores.auto(x, progress=False) if run.gives_verdicts else scores.SSGE().fit(x)
+    independent = {"groups": range(SIZE), "progress": False}  # no row repeats another
+    forces["auto"] = scores.auto(x, **independent) if run.gives_verdicts else scores.SSGE().fit(x)
     forces["auto, averaged"] = scores.Equivariant(forces["auto"], GROUPS[target], check=False)
     for method in ("plain", "averaged"):
         forces[f"tuned, {method}"] = fitted(target, method, x, *SETTINGS[target, method, SIZE])
@@ -492,17 +492,25 @@ x = sample("ring", 500)
 stretched = x * x.new_tensor([1.5, 1])
 assert Z(x) < 4 < Z(stretched)
 
-with warnings.catch_warnings(record=True, action="always") as caught:
-    scores.Equivariant(scores.NuMethod(), group).fit(stretched)
-assert "contradict the symmetry" in str(caught[0].message)
+
+def is_refused(x):
+    try:
+        scores.Equivariant(scores.NuMethod(steps=1), group).fit(x)
+    except ValueError as error:
+        assert "contradict the symmetry" in str(error)
+        return True
+    return False
+
+
+assert is_refused(stretched) and not is_refused(x)
 
 # %% [markdown]
 # Any kernel will do. `Equivariant` tries five widths, and also $x \cdot x_j$ and its square, which are quick to see a
-# wrong mean or covariance. It warns if any $Z$ exceeds about 3.6, a limit that allows for trying seven. The test needs no fit, so it also sees what a
+# wrong mean or covariance. It refuses the group if any $Z$ exceeds about 3.6, a limit that allows for trying seven. The test needs no fit, so it also sees what a
 # smooth estimator would miss.
 #
-# Does the warning come before the harm? We stretch the ring by
-# more and more, and keep the settings that were tuned for the round one.
+# Does the refusal come before the harm? We stretch the ring by more and more, and keep the settings that were tuned for
+# the round one. To see the harm, we pass `check=False`, which averages whatever the test would say.
 
 # %% tags=["hide-input"]
 STRETCHES = run.size(quick=[0.0, 0.5], full=[0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6])
@@ -516,9 +524,7 @@ def mistaken(stretch, seed):
         method: relative_error(fitted("ring", method, x, *SETTINGS["ring", method, SIZE])(z), truth)
         for method in ("plain", "averaged")
     }
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        scores.Equivariant(scores.NuMethod(steps=1), GROUPS["ring"]).fit(x)
-    return row | {"warned": any("contradict" in str(each.message) for each in caught)}
+    return row | {"refused": is_refused(x)}
 
 
 many_seeds = range(seed, seed + 3 * len(seeds))
@@ -529,36 +535,36 @@ percent = 100 * np.array(STRETCHES)
 for method in ("plain", "averaged"):
     curve = by_stretch[method].agg(["mean", "min", "max"])
     report.band(left, percent, *np.array(curve).T, method, marker="o", markersize=3)
-right.plot(percent, 100 * by_stretch["warned"].mean(), "-o", color="black", markersize=3)
+right.plot(percent, 100 * by_stretch["refused"].mean(), "-o", color="black", markersize=3)
 left.set(xlabel="stretch, %", ylabel="relative error", ylim=(0, None))
-right.set(xlabel="stretch, %", ylabel="fits that warn, %", ylim=(-4, 104))
+right.set(xlabel="stretch, %", ylabel="fits refused, %", ylim=(-4, 104))
 left.legend()
 report.glue_figure("stretched-ring", fig)
 
 # %% [markdown]
 # ```{glue:figure} stretched-ring
 # :name: fig-stretched-ring
-# :alt: Left, the averaged estimate's error rises with the stretch, and crosses the plain one's level line at about 20%. Right, the share of fits that warn stays near zero up to 30%, and reaches 100% at 60%.
+# :alt: Left, the averaged estimate's error rises with the stretch, and crosses the plain one's level line at about 20%. Right, the share of fits that are refused stays near zero up to 30%, and reaches 100% at 60%.
 #
 # A stretched ring, averaged over the round one's group. Each point is from 30 fits, to 100 samples each; the bands are their
 # range.
 # ```
 
 # %% tags=["hide-cell"]
-means = by_stretch[["plain", "averaged", "warned"]].mean()
-report.glue("false-alarms", by_stretch.get_group(0)["warned"].sum())
+means = by_stretch[["plain", "averaged", "refused"]].mean()
+report.glue("false-alarms", by_stretch.get_group(0)["refused"].sum())
 report.glue("harm", means["averaged"][0.5] / means["plain"][0.5], ".1f")
-report.glue("warned", means["warned"][0.5], ".0%")
+report.glue("refused", means["refused"][0.5], ".0%")
 if run.gives_verdicts:
     helps = means["averaged"] < means["plain"]
-    assert helps[0.1] and not helps[0.3] and means["warned"][0.3] < 0.3
-    assert means["warned"][0] < 0.05 and means["warned"][0.5] > 0.7
+    assert helps[0.1] and not helps[0.3] and means["refused"][0.3] < 0.3
+    assert means["refused"][0] < 0.05 and means["refused"][0.5] > 0.7
 
 # %% [markdown] tags=["finding"]
 # A symmetry that is nearly right still helps: at a stretch of 10%, the noise removed outweighs the bias added. By 30%
 # averaging does harm, and the test seldom notices. At 50% the error is {glue:text}`harm` times the plain one, and
-# {glue:text}`warned` of the fits warn. On the round ring, {glue:text}`false-alarms` of the 30 warn. So believe a
-# warning, but with few samples take silence for no proof. The symmetry should come from what you know of the problem.
+# {glue:text}`refused` of the fits are refused. On the round ring, {glue:text}`false-alarms` of the 30 are. So believe a
+# refusal, but with few samples take silence for no proof. The symmetry should come from what you know of the problem.
 
 # %% [markdown]
 # ## Exercises

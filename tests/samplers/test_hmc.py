@@ -83,12 +83,12 @@ def test_langevin_stays_inside_the_support():
 
 
 @pytest.mark.parametrize("warmup", [0, 30])
-def test_a_constant_that_rounds_the_density_away_is_reported(warmup, recwarn):
+def test_a_constant_that_rounds_the_density_away_is_refused(warmup, recwarn):
     options = {"draws": 5, "warmup": warmup, "seed": 0}
     hmc(lambda x: standard(x) + 1e8, torch.zeros(2, 1), **options)
     hmc(standard, torch.full((2, 1), 3e3).float(), **options | {"step_size": 0.2})
     assert not recwarn
-    with pytest.warns(RuntimeWarning, match="1.0e.08.*float32.*start.double"):
+    with pytest.raises(ValueError, match="1.0e.08.*float32.*start.double"):
         hmc(lambda x: standard(x) + 1e8, torch.zeros(2, 1).float(), **options)
 
 

@@ -90,10 +90,9 @@ def ring(count, modes=8):
         (lambda: torch.randn(200, 4).sort().values, permutations(4)),
     ],
 )
-def test_a_wrong_symmetry_is_warned_of(samples, group):
-    with pytest.warns(RuntimeWarning, match="contradict the symmetry") as caught:
+def test_a_wrong_symmetry_is_refused(samples, group):
+    with pytest.raises(ValueError, match="contradict the symmetry.*check=False"):
         scores.Equivariant(scores.SSGE(), group).fit(samples())
-    assert [warning.filename for warning in caught] == [__file__]
     scores.Equivariant(scores.SSGE(), group, check=False).fit(samples())
 
 
@@ -109,9 +108,9 @@ def test_a_right_symmetry_is_not_even_with_rows_repeated_sorted_or_left_in_place
 
 def test_a_fitted_estimator_and_each_set_of_a_batch_are_tested():
     x = torch.randn(200, 6)
-    with pytest.warns(RuntimeWarning, match="contradict"):
+    with pytest.raises(ValueError, match="contradict"):
         scores.Equivariant(scores.SSGE().fit(x + 1), torch.stack([torch.eye(6), -torch.eye(6)]))
-    with pytest.warns(RuntimeWarning, match="of set 1 contradict"):
+    with pytest.raises(ValueError, match="of set 1 contradict"):
         scores.Equivariant(scores.SSGE(), SQUARE).fit(torch.stack([x[:, :2], x[:, :2] + 1]))
 
 

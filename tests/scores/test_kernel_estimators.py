@@ -127,8 +127,8 @@ def test_a_gpu_agrees_with_the_cpu(estimator):
     assert_close(estimator.fit(X.cuda())(Z.cuda()).cpu(), estimator.fit(X)(Z), atol=1e-6, rtol=0)
 
 
-def test_a_solver_that_stops_short_warns():
-    with pytest.warns(RuntimeWarning, match="did not converge in 2 steps"):
+def test_a_solver_that_stops_short_raises():
+    with pytest.raises(ValueError, match="did not converge in 2 steps"):
         Tikhonov(max_steps=2).fit(X)
 
 

@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import random
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -56,8 +55,8 @@ def hmc(
 ) -> Chains:
     """Sample from a density by :eq:`leapfrog` and :eq:`metropolis`. Chains are independent.
 
-    Check the result with :func:`r_hat` and :func:`effective_sample_size`. It warns if
-    ``log_prob`` is so large that its dtype rounds away the differences that decide a move.
+    Check the result with :func:`r_hat` and :func:`effective_sample_size`. It refuses a
+    ``log_prob`` so large that its dtype rounds away the differences that decide a move.
 
     Args:
         log_prob: Maps ``[chains, d]`` to ``[chains]``, up to a constant. A proposal at which it
@@ -221,10 +220,9 @@ def _check_rounding(log_prob: Tensor) -> None:
         return
     size = float(log_prob.abs().max())
     if (rounding := size * torch.finfo(log_prob.dtype).eps) > 0.25:
-        warnings.warn(
+        raise ValueError(
             f"log_prob is as large as {size:.1e}, where {log_prob.dtype} rounds it by up to "
-            f"{rounding:.2g} nats, so the draws may be wrong. Leave its constant out, or compute "
-            "in float64: start.double(), or model.double()",
-            RuntimeWarning,
-            stacklevel=3,
+            f"{rounding:.2g} nats, too much to decide a move. Leave its constant out, or compute "
+            "in float64: start.double(), or model.double(). If a chain is still far from the "
+            "density's bulk, start it nearer or raise warmup"
         )

@@ -1,6 +1,5 @@
 """A score estimate that is averaged over a group of symmetries."""
 
-import warnings
 from statistics import NormalDist
 from typing import Any
 
@@ -31,9 +30,9 @@ class Equivariant(ScoreEstimator):
             one is ready too. Put :class:`Whitened` inside, since it changes the coordinates.
         group: Orthogonal matrices, ``[G, d, d]``, each once, with every product among them.
         check: Whether to test the symmetry, by :eq:`symmetry-test` on up to 2,000 distinct rows.
-            It warns if held-out rows lie clearly nearer to the other samples than their rotated
-            copies do. Few rows can miss a wrong symmetry. It is set to warn of a right one in
-            at most one fit in a thousand, so turn it off in a training loop.
+            It refuses the group if held-out rows lie clearly nearer to the other samples than their
+            rotated copies do. Few rows can miss a wrong symmetry. It is set to refuse a right one
+            in at most one fit in a thousand, so turn it off in a training loop.
 
     Example:
         >>> from pbnn_core.scores import SSGE
@@ -46,7 +45,7 @@ class Equivariant(ScoreEstimator):
     def __init__(self, estimator: ScoreEstimator, group: Any, *, check: bool = True) -> None:
         self.estimator, self.group, self.check = copied(estimator), _checked_group(group), check
         if (samples := vars(estimator).get("_samples")) is not None:
-            self._test_symmetry(samples, stacklevel=3)
+            self._test_symmetry(samples)
             self._inner, self._samples = self.estimator, samples
 
     def __call__(self, z: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -58,7 +57,7 @@ class Equivariant(ScoreEstimator):
         return f"Equivariant({self.estimator!r}, a group of {len(self.group)})"
 
     def _fit(self, samples: Tensor) -> None:
-        self._test_symmetry(samples, stacklevel=4)
+        self._test_symmetry(samples)
         self._inner = copied(self.estimator, discounts_repeats=self._discounts_repeats).fit(samples)
 
     def _score(self, z: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -67,21 +66,19 @@ class Equivariant(ScoreEstimator):
         s = self._inner(moved.flatten(-3, -2), *args, **kwargs).unflatten(-2, moved.shape[-3:-1])
         return torch.einsum("gij,...gni->...nj", R, s.double()) / len(R)
 
-    def _test_symmetry(self, samples: Tensor, stacklevel: int) -> None:
+    def _test_symmetry(self, samples: Tensor) -> None:
         if (d := self.group.shape[-1]) != (columns := samples.shape[-1]):
             raise ValueError(f"the group acts on {d} dimensions, but the samples have {columns}")
         sets = samples.reshape(-1, *samples.shape[-2:])
         limit = -NormalDist().inv_cdf(1e-3 / len(sets) / len(_WIDTHS + _POWERS))
         for index, x in enumerate(sets if self.check and len(self.group) > 1 else []):
             if (evidence := _asymmetry(x, self.group)) > limit:
-                warnings.warn(
+                raise ValueError(
                     f"held-out samples{f' of set {index}' if len(sets) > 1 else ''} contradict the "
-                    f"symmetry, by {evidence:.1f} standard errors, so averaging over the group may "
-                    "add bias. Is the group right, and is the centre of symmetry at the origin?",
-                    RuntimeWarning,
-                    stacklevel=stacklevel,
+                    f"symmetry, by {evidence:.1f} standard errors, so averaging over the group "
+                    "would add bias. Is the group right, and is the centre of symmetry at the "
+                    "origin? To average all the same, pass check=False"
                 )
-                return
 
 
 def _asymmetry(samples: Tensor, group: Tensor) -> float:

@@ -1,7 +1,6 @@
 """The estimators that only multiply by the kernel, at ``M^2 d`` a step, :eq:`kernel-field`."""
 
 import math
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -86,7 +85,7 @@ class _Iterative(KernelEstimator):
 class Tikhonov(_Iterative):
     """Ridge regression, :eq:`tikhonov`; with a curl-free kernel, the kernel exponential family.
 
-    It is solved by conjugate gradients, and warns if they stop short.
+    It is solved by conjugate gradients, and raises an error if they stop short.
 
     Args:
         ridge: The penalty. The default is ``3 / M``. Here and in the other estimators' defaults,
@@ -139,11 +138,9 @@ class Tikhonov(_Iterative):
             previous, square = square, dot(residual, residual)
             direction = residual + torch.where(active, square / previous, 0) * direction
         if (error := float((square / initial).nan_to_num().max().sqrt())) > self.tolerance:
-            warnings.warn(
+            raise ValueError(
                 f"conjugate gradients did not converge in {self.max_steps} steps: the residual is "
-                f"{error:.1g} and the tolerance {self.tolerance:g}; raise max_steps or ridge",
-                RuntimeWarning,
-                stacklevel=5,
+                f"{error:.1g} and the tolerance {self.tolerance:g}; raise max_steps or ridge"
             )
         return -1 / ridge, c
 
