@@ -79,9 +79,8 @@ __all__ = [
     "samplers",
     "scores",
 ]
-#: The modules of those classes and functions. The last alone loads pandas and scikit-learn.
+#: The modules of those classes and functions. Those that load more than torch come last.
 _HOMES = (
-    "models.functional_elbo",
     "models.gaussian_process",
     "models.hmc_reference",
     "models.learned_mask",
@@ -93,6 +92,7 @@ _HOMES = (
     "models.priors",
     "models.training.fit",
     "models.vae",
+    "models.functional_elbo",
     "tabular",
 )
 
