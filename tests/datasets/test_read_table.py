@@ -129,7 +129,8 @@ def test_other_layouts_and_the_options(read, content, options, expected):
 
 
 @pytest.mark.parametrize(
-    "dates", ["01.02.2024 13.02.2024", "2/1/2024 2/13/2024", "2024-02-01 2024-02-13"]
+    "dates",
+    ["01.02.2024 13.02.2024", "1.2.24 13.2.24", "2/1/2024 2/13/2024", "2024-02-01 2024-02-13"],
 )
 def test_dates_are_read_where_their_order_is_proven(read, dates):
     found = read("when,x\n{},1\n{},2".format(*dates.split()))["when"]
@@ -228,9 +229,61 @@ def test_labelled_totals_that_add_up_are_left_out_with_a_warning(read, last):
     assert len(read("\n".join(lines), totals=False)) == len(lines) - 1
 
 
-def test_a_year_on_whose_century_programs_disagree_is_named(read):
-    with pytest.warns(match="in 1947.*four digits"):
-        assert read("a,b\n28/03/47,1\n28/03/05,1")["a"].dt.year.tolist() == [1947, 2005]
+def test_nested_totals_are_left_out_and_a_name_with_total_in_it_never_is(read):
+    east = "p,2\nq,5\nX total,7\nr,1\ns,3\nY total,4\nEast total,11"
+    with pytest.warns(match="line 4, 7, 8, 10"):
+        assert read(f"a,b\n{east}\nt,9\nTotal,20")["a"].tolist() == [*"pqrst"]
+    films = "a,b\np,90000\nTotal Recall,5\nq,20000\nr,7\nTotal,110012\n"
+    with pytest.raises(ValueError, match=r"line 6 .*totals=True"):
+        read(films)
+    assert read(films, totals=True)["a"].tolist() == ["p", "Total Recall", "q", "r"]
+
+
+def born(years):
+    return "a,b\n" + "".join(f"28/03/{year % 100:02},1\n" for year in years)
+
+
+@pytest.mark.parametrize("years", [[1969, 2029], [1935, 1962, 1980, 2004], [2024, 2034]])
+def test_a_century_is_read_where_the_other_years_show_it(read, years):
+    assert read(born(years))["a"].dt.year.tolist() == years
+
+
+@pytest.mark.parametrize("years", [[1947, 2005], [1955], [2025, 2055], [1925, 1933, 1960]])
+def test_another_century_is_refused_until_it_is_named(read, years):
+    with pytest.raises(ValueError, match=r"^table: line .*century is unclear.*first_year="):
+        read(born(years))
+    assert read(born(years), first_year=years[0])["a"].dt.year.tolist() == years
+
+
+@pytest.mark.parametrize("frequency", ["MS", "ME"])
+def test_months_that_start_with_their_year_are_not_taken_for_days(read, frequency):
+    months = pd.date_range("2015", "2025", freq=frequency)
+    content = "a,b\n" + "".join(f"{month:%y/%m/%d},1\n" for month in months)
+    with pytest.raises(ValueError, match="year_first=True"):
+        read(content)
+    assert read(content, year_first=True)["a"].tolist() == months.tolist()
+
+
+@pytest.mark.parametrize(
+    ("words", "encoding"),
+    [
+        ("Łódź Kraków Gdańsk", "cp1250"),
+        ("Лев Москва", "cp1251"),
+        ("İstanbul Eskişehir Muğla", "cp1254"),
+        ("Zürich Köln café", "mac_roman"),
+        ("北京 上海", "gbk"),
+    ],
+)
+def test_another_code_page_is_refused_and_never_garbled(read, words, encoding):
+    content = "".join(f"{word},1\n" for word in ["a", *words.split()]).replace("1", "b", 1)
+    with pytest.raises(ValueError, match="encoding="):
+        read(content.encode(encoding))
+    assert read(content.encode(encoding), encoding=encoding)["a"].tolist() == words.split()
+
+
+def test_signs_alone_leave_no_doubt_about_windows_1252(read):
+    table = read("m²,°C,it’s\n5,6,£7\n".encode("cp1252"))
+    assert table.to_dict("records") == [{"m²": 5, "°C": 6, "it’s": 7}]
 
 
 def test_a_total_may_stand_among_years(read):
@@ -251,9 +304,9 @@ LONG = "a;b\n" + "".join(f"{i + 10000};{i % 7}\n" for i in range(1500))
         ("(5);n.a.", [-5, np.nan]),
         ("1.234;1", "line 1502 has '1.234'.*decimal="),
         ("inf;1", "line 1502 has 'inf'"),
-        ("1", "line 1502 has 1 cells"),
+        ("1", "line 1502 has 1 cell "),
         ("1;2;3\n4", "line 1502 has 3 cells"),
-        ('"1;2"', "line 1502 has 1 cells"),
+        ('"1;2"', "line 1502 has 1 cell "),
         ('"1;2\n"3;4', "line 1502 has a quote"),
         ("a;b\n1;2", "line 1502 repeats the header"),
         (";\n\n1;x", "line 1504 has 'x'"),

@@ -1,11 +1,12 @@
 """From a file to the names of its columns and its rows of data."""
 
 import csv
+import datetime
 import io
 import re
 import zipfile
 from collections.abc import Iterable
-from itertools import islice
+from dataclasses import dataclass, field
 from statistics import mode
 from typing import Any
 from xml.etree.ElementTree import ParseError
@@ -15,10 +16,35 @@ import numpy as np
 
 from pbnn_core.datasets._values import BLANKS, as_number, decimal_marks, kind_of, tidy
 
-#: The rows that are not empty, by line number. Each is its unquoted cells, joined by ``GAP``.
-Rows = dict[int, str]
 GAP, END = "\x1f", "\x1e"  # ASCII's separators of cells and of rows
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+#: Signs and punctuation where Western text has them. They are no evidence of another language.
+_SIGNS = re.compile(r"(?<!\w)(?:[£€¥§©±½](?![^\W\d])|[°µ“‘–—])|[²³®™°º”—\xa0](?![^\W\d])|’")
+#: What other code pages tend to become: any other sign, a capital inside a word, or a rare letter.
+_ODD = re.compile(r"[^\0-\x7fÀ-ÖØ-öø-ÿœŒ]|[a-zß-ÿ][À-Þ]|[ðþýÐÞÝ]")
+
+
+@dataclass
+class Rows:
+    """The rows that are not empty. They stay one piece of text, which is faster than many."""
+
+    #: Each row is its unquoted cells, joined by ``GAP`` and followed by ``END``.
+    content: bytes
+    #: The line on which each starts.
+    lines: np.ndarray
+    #: A workbook's own cells, by line.
+    cells: dict[int, list[Any]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, rows: Iterable[tuple[int, str]]) -> "Rows":
+        filled = {line: row for line, row in rows if row.strip()}  # GAP counts as white space
+        return cls(END.join([*filled.values(), ""]).encode(), np.fromiter(filled, int))
+
+    def head(self, count: int = -1) -> list[str]:
+        return [row.decode() for row in self.content.split(END.encode(), count)[:-1]]
+
+    def last(self) -> str:
+        return self.content[self.content.rfind(END.encode(), 0, -1) + 1 : -1].decode()
 
 
 def read_rows(given: Any) -> tuple[Rows, str]:
@@ -29,9 +55,8 @@ def read_rows(given: Any) -> tuple[Rows, str]:
     if content.startswith(b"\xd0\xcf\x11\xe0"):
         raise ValueError("this is an old .xls or a password-protected file; save it as .xlsx")
     if content.startswith(b"PK\x03\x04"):
-        return _read_workbook(io.BytesIO(content), given.sheet, given.max_bytes), "\t"
-    limits: dict[str, Any] = {"include_encodings": _ENCODINGS, "max_bytes": size + 1}
-    encoding = given.encoding or chardet.detect(content, **limits)["encoding"] or "UTF-8"
+        return _read_workbook(io.BytesIO(content), given), "\t"
+    encoding = given.encoding or _encoding(content, given)
     try:
         text = io.TextIOWrapper(io.BytesIO(content), encoding).read().replace("\ufeff", "")
     except (UnicodeError, LookupError):
@@ -39,33 +64,72 @@ def read_rows(given: Any) -> tuple[Rows, str]:
     for control in filter(text.__contains__, "\0" + GAP + END):
         line = text.count("\n", 0, text.index(control)) + 1
         raise ValueError(f"line {line} has {control!r}, not text; remove it, or pass encoding=")
-    if encoding == "Windows-1252" and not given.encoding and not text.isascii():
-        word = next(word for word in re.split(r"[\n\t ,;|]", text) if not word.isascii())
-        given.notes.append(f"as {encoding}, it has {word!r}; if that is wrong, pass encoding=")
     hint = re.match(r'"?sep=(.)"?(?=\n)', text)  # Excel's first line
     sep = given.sep or (hint[1] if hint else _separator(text))
     return _split(text[hint.end() :] if hint else text, sep), sep
 
 
+def _encoding(content: bytes, given: Any) -> str:
+    """Unicode proves itself. Windows-1252 does not, so no other code page may fit far better."""
+    if content.isascii() and b"\0" not in content:
+        return "ascii"
+    limits: dict[str, Any] = {"include_encodings": [*_UNICODE, "cp1252"]}
+    found = chardet.detect(content, max_bytes=len(content) + 1, **limits)["encoding"] or "UTF-8"
+    if found != "Windows-1252" or given.earlier_encoding:
+        return given.earlier_encoding if found == "Windows-1252" else found
+    western = _SIGNS.sub(" ", content.decode("cp1252", "surrogateescape"))
+    words = [
+        word for word in dict.fromkeys(re.findall(r"[^\0-@|]+", western)) if not word.isascii()
+    ]
+    if not words:
+        return found
+    sample = " ".join(words[:1000]).encode("cp1252", "surrogateescape")
+    guesses = chardet.detect_all(sample, ignore_threshold=True)
+    scores = {g["encoding"]: g["confidence"] for g in guesses if g["encoding"]}
+    readings = {name: sample.decode(name, "replace").split(" ") for name in scores}
+    ours = max((scores[name] for name in scores if readings[name] == words[:1000]), default=0)
+    odds = 1 if _ODD.search(" ".join(words)) else 4  # it is by far the commonest code page
+    if scores and odds * ours < scores[rival := max(scores, key=scores.__getitem__)]:
+        raise ValueError(
+            f"it is not Unicode, and has {words[0]!r} if you pass encoding='cp1252', but "
+            f"{readings[rival][0]!r} if you pass encoding={rival!r}; or save it as UTF-8"
+        )
+    given.notes.append(f"it is read as {found}, with {words[0]!r}; for another, pass encoding=")
+    return found
+
+
 def _split(text: str, sep: str) -> Rows:
     if sep == " ":
         text = "\n".join(line.strip() for line in text.replace("\t", " ").split("\n"))
-    elif '"' not in text:
-        return _filled(enumerate(text.replace(sep, GAP).split("\n"), 1))
+    elif rows := _split_quickly(text, sep):
+        return rows
     elif '" ' in text:  # only a strict reader notices an unclosed quote, but it allows no padding
         text = re.sub(rf'(?m)"(?<=[^{re.escape(sep)}\s"]") +(?={re.escape(sep)}|$)', '"', text)
     reader = csv.reader(io.StringIO(text), delimiter=sep, skipinitialspace=True, strict=True)
-    rows, line = {}, 1
+    found, line = {}, 1
     try:
         for cells in reader:
-            rows[line], line = GAP.join(cells), reader.line_num + 1
+            found[line], line = GAP.join(cells), reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"line {line} has a quote that is out of place ({error})") from None
-    return _filled(rows.items())
+    return Rows.of(found.items())
 
 
-def _filled(rows: Iterable[tuple[int, str]]) -> Rows:
-    return {line: row for line, row in rows if row.strip()}  # GAP counts as white space
+def _split_quickly(text: str, sep: str) -> Rows | None:
+    """With no loop over the rows, if each is one line, and quotes only enclose whole cells."""
+    text = text.rstrip("\n") + "\n"
+    parts = text.split('"')
+    outside = '"'.join(parts[::2]).replace(sep, GAP).replace("\n", END)  # a " for each quotation
+    if len(parts) % 2 == 0 or re.search(f'"(?:(?<=[^"{GAP}{END}]")|[^"{GAP}{END}])', outside):
+        return None
+    first, *others = outside.split('"')
+    parts[::2] = [first, *(part or '"' for part in others)]  # a quote in a quotation is doubled
+    if "\n" in (text := "".join(parts)):
+        return None
+    content = text.encode()
+    if re.search(f"{END}[^!-~{END}]*{END}".encode(), END.encode() + content):  # an empty row
+        return Rows.of(enumerate(text.split(END), 1))
+    return Rows(content, 1 + np.arange(content.count(END.encode())))
 
 
 def _separator(text: str) -> str:
@@ -82,17 +146,20 @@ def _separator(text: str) -> str:
     return max(agreeing, key=lambda sep: agreeing[sep] + (sep == " ") / 2, default="\t")
 
 
-def _read_workbook(file: io.BytesIO, sheet: str | int | None, limit: int) -> Rows:
+def _read_workbook(file: io.BytesIO, given: Any) -> Rows:
     from openpyxl import load_workbook
 
     def read(name: str) -> Rows:
         values[name].reset_dimensions()  # some programs write a wrong size
         formulas[name].reset_dimensions()
-        pairs = zip(values[name].rows, formulas[name].values, strict=True)
-        rows = [list(map(_as_text, *pair)) for pair in pairs]
-        width = max(map(len, rows), default=0)
-        return _filled(enumerate((GAP.join(row + [""] * (width - len(row))) for row in rows), 1))
+        cells = dict(enumerate(map(list, values[name].rows), 1))
+        pairs = zip(cells.values(), formulas[name].values, strict=True)
+        texts = [list(map(_as_text, *pair)) for pair in pairs]
+        width = max(map(len, texts), default=0)
+        rows = Rows.of(enumerate((GAP.join(row + [""] * (width - len(row))) for row in texts), 1))
+        return Rows(rows.content, rows.lines, cells)
 
+    sheet, limit = given.sheet, given.max_bytes
     try:
         if (size := sum(item.file_size for item in zipfile.ZipFile(file).infolist())) > limit:
             raise ValueError(f"it unpacks to {size:,} bytes, over max_bytes={limit:,}")
@@ -104,11 +171,36 @@ def _read_workbook(file: io.BytesIO, sheet: str | int | None, limit: int) -> Row
     if not sheets:
         raise ValueError(f"sheet must be one of {names}, got {sheet!r}")
     # A cover or a page of notes is a single column of text.
-    wide = [n for n, rows in sheets.items() if sum(GAP in r.strip() for r in rows.values()) > 1]
-    tables = wide or [name for name in sheets if sheets[name]]
+    wide = [n for n, rows in sheets.items() if sum(GAP in r.strip() for r in rows.head()) > 1]
+    tables = wide or [name for name in sheets if sheets[name].content]
+    tables = [name for name in tables if name == given.earlier_sheet] or tables
     if len(tables) > 1:
-        raise ValueError(f"it has tables on the sheets {tables}; choose one with sheet=")
-    return sheets[tables[0]] if tables else {}
+        raise ValueError(
+            f"it has tables on the sheets {tables}; choose one with sheet=, or save it alone"
+        )
+    return sheets[tables[0]] if tables else Rows.of([])
+
+
+class Cell(str):
+    """A workbook's cell as it would be typed, with the value and the format that it holds."""
+
+    value: Any
+    number_format: str
+
+    @classmethod
+    def of(cls, cell: Any) -> "Cell | None":
+        if (value := cell.value) is None:
+            return None
+        text, form = str(value), cell.number_format
+        if isinstance(value, datetime.datetime):
+            text = text.removesuffix(" 00:00:00")
+        elif cell.data_type == "n" and form.endswith("%"):
+            text = f"{100 * value:.15g}%"
+        elif cell.data_type == "n" and not form.strip("0"):
+            text = text.zfill(len(form))
+        self = cls(text)
+        self.value, self.number_format = value, form
+        return self
 
 
 def _as_text(cell: Any, formula: Any) -> str:
@@ -124,19 +216,16 @@ def _as_text(cell: Any, formula: Any) -> str:
 
 def split_header(rows: Rows, header: bool | None) -> tuple[list[str], Rows]:
     """The header's cells, which are blank if there is none, and the rows of data, equally wide."""
-    if not rows:
+    if not rows.content:
         raise ValueError("it is empty")
-    size = min(
-        4 + 2000 // len(rows[next(reversed(rows))].split(GAP)), 200
-    )  # fewer if they are wide
-    lines = list(islice(rows, 40 + size))
-    head = [list(map(tidy, rows[line].split(GAP))) for line in lines]
+    size = min(4 + 2000 // len(rows.last().split(GAP)), 200)  # fewer if they are wide
+    head = [list(map(tidy, row.split(GAP))) for row in rows.head(40 + size)]
     width = mode(map(len, reversed(head)))
     sample = [cells for cells in head if len(cells) == width]
     columns = list(zip(*sample[len(sample) // 2 :][:size], strict=True))
     kinds = {i: kind_of(column) for i, column in enumerate(columns) if any(column)}
     start = _skip_titles(head, kinds, width)
-    top, first = lines[start], head[start]
+    top, first = rows.lines[start], head[start]
     if header is None:
         below = [cells for cells in head[start + 1 :] if len(cells) == len(first)]
         header = _is_header(top, first, below, kinds)
@@ -147,24 +236,29 @@ def split_header(rows: Rows, header: bool | None) -> tuple[list[str], Rows]:
             )
     if header and width > 1 and head[start + 1 :] and not "".join(head[start + 1]).strip("-–—="):
         start += 1  # an underline, or dashes for units
-    for line in lines[: start + header]:
-        del rows[line]
-    if not rows:
+    content = rows.content.split(END.encode(), start + header)[-1]
+    rows = Rows(content, rows.lines[start + header :], rows.cells)
+    if not content:
         raise ValueError("it has a header but no rows")
 
     names = first if header else [""] * width
-    heading, width, gaps = GAP.join(names), len(names), len(names) - 1
-    for line in [n for n, row in rows.items() if row.count(GAP) != gaps or row == heading]:
-        cells = rows[line].split(GAP)
-        if rows[line] == heading:
+    heading, width = GAP.join(names), len(names)
+    outline = content.translate(None, bytes(set(range(256)) - {ord(GAP), ord(END)})).decode()
+    is_even = outline == (GAP * (width - 1) + END) * len(rows.lines)
+    if is_even and not (header and f"{heading}{END}".encode() in content):
+        return names, rows
+    evened = []
+    for line, row in zip(rows.lines, rows.head(), strict=True):
+        cells = row.split(GAP)
+        if row == heading:
             raise ValueError(f"line {line} repeats the header; remove it")
         if any(first[len(cells) :]) or "".join(cells[width:]).strip():
             raise ValueError(
-                f"line {line} has {len(cells)} cells where line {top} has {width}; quote any cell "
-                "that holds the separator, and remove notes below the table"
+                f"line {line} has {len(cells)} cell{'s' * (len(cells) > 1)} where line {top} has "
+                f"{width}; quote cells that hold the separator, and remove notes below the table"
             )
-        rows[line] = GAP.join((cells + [""] * width)[:width])
-    return names, rows
+        evened.append(GAP.join((cells + [""] * width)[:width]) + END)
+    return names, Rows("".join(evened).encode(), rows.lines, rows.cells)
 
 
 def _skip_titles(head: list[list[str]], kinds: dict[int, str], width: int) -> int:

@@ -34,7 +34,8 @@ def locate(file: dict[str, Any]) -> Path:
     for folder in filter(None, os.environ.get("PBNN_DATA", "").split(os.pathsep)):
         if (path := Path(folder, name).expanduser()).is_file():
             if not _is_published(path, file):
-                warnings.warn(f"{path} differs from the published file; using it", stacklevel=4)
+                note = "results on it cannot be compared with published ones"
+                warnings.warn(f"{path} differs from the published file, so {note}", stacklevel=4)
             return path
     cache = os.environ.get("PBNN_CACHE") or pooch.os_cache("pbnn_core")
     return _download(file, Path(cache, name).expanduser())

@@ -15,7 +15,6 @@ BLANKS = {"", "na", "n/a", "n.a.", "#n/a", "nan", "<na>", "null", "none", "--", 
 #: The label of a row of totals, which may stand in a column of years or dates too.
 TOTALS = {"total", "total:", "totals", "grand total", "subtotal", "sum", "summe", "gesamt"}
 _CODE, _VERSION = re.compile(r"0+[1-9]\d*|\d{19,}"), re.compile(r"(\d\.\d\d?|\d\d\.\d)\.\d\d")
-_NO_VALUES = BLANKS | TOTALS
 _SPELLINGS = str.maketrans("−–－．，０１２３４５６７８９", "---.,0123456789")
 _UNIT = re.compile(r"\s*([$€£¥₹%]|\b(?:USD|EUR|GBP|CHF)\b)\s*")
 _NUMBER = {
@@ -34,6 +33,7 @@ _DAY = (
     rf"|{_MONTH}[a-z]*\.?[- ]{_NTH},?[- ]{_YEAR})[ ,T]*"
 )
 _CLOCK = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[ap]\.?m\.?)? ?(?:Z|UTC|GMT)?(?:[+-][\d:]+)?"
+_ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d[:.\d]*(?:Z|[+-][\d:]+)?)?")
 
 
 def tidy(cell: str) -> str:
@@ -43,9 +43,13 @@ def tidy(cell: str) -> str:
     return cell.strip()
 
 
+def _is_value(cell: str) -> bool:
+    return cell.lower() not in BLANKS and cell.lower() not in TOTALS
+
+
 def _bare(cell: str) -> str:
     """Without a currency or percent sign, and with a plain minus in front."""
-    if cell.isascii() and cell[:1].isdigit() and cell[-1].isdigit():
+    if cell.isascii() and cell.removeprefix("-")[:1].isdigit() and cell[-1].isdigit():
         return cell
     return re.sub(r"^\((.*)\)$|^(.*\d)-$", r"-\1\2", _UNIT.sub("", cell.translate(_SPELLINGS)))
 
@@ -73,7 +77,7 @@ def kind_of(cells: Sequence[str]) -> str:
     return "date" if dates and 2 * len(dates) >= len(filled) else "text"
 
 
-def _as_day(written: str, order: str) -> datetime.datetime | None:
+def _as_day(written: str, order: str, first_year: int) -> datetime.datetime | None:
     parts = re.findall(r"\d+", written)
     if month := re.search(_MONTH, written.lower()):
         parts, order = [_MONTHS.index(month[0]) + 1, *parts], "mdy"
@@ -81,8 +85,9 @@ def _as_day(written: str, order: str) -> datetime.datetime | None:
         order = "ymd"
     if re.fullmatch(_DAY, written):
         year, number, day = (int(parts[order.index(part)]) for part in "ymd")
+        year = year if year > 99 else first_year + (year - first_year) % 100
         with contextlib.suppress(ValueError):
-            return datetime.datetime(year if year > 99 else 1940 + (year + 60) % 100, number, day)
+            return datetime.datetime(year, number, day)
     return None
 
 
@@ -91,6 +96,8 @@ class Column:
 
     def __init__(self, raw: pd.Series, kind: str | None, given: Any) -> None:
         self.name, self.given = str(raw.name), given
+        self.advice = f". To keep the column as text, pass text=[{self.name!r}]"
+        self.advice = given.advice.get(self.name, self.advice)
         self.codes, distinct = pd.factorize(raw.to_numpy())
         cells = list(map(str.strip if "".join(distinct).isascii() else tidy, distinct))
         first_lines = raw.index[np.diff(np.maximum.accumulate(self.codes), prepend=-1) > 0]
@@ -98,7 +105,8 @@ class Column:
         self.filled = self.cells[~self.cells.isin(["", *given.missing])]
         self.kind = kind or self._kind()
         if self.kind != "text":
-            self.filled = self.filled[[c.lower() not in _NO_VALUES for c in self.filled.tolist()]]
+            cells = self.filled.tolist()  # testing the length first is much faster
+            self.filled = self.filled[np.array([len(c) > 11 or _is_value(c) for c in cells], bool)]
         self.marks = [*map(decimal_marks, self.filled)] if self.kind == "number" else []
 
     def by_line(self, values: pd.Series) -> pd.Series:
@@ -111,10 +119,8 @@ class Column:
                 f"where a {self.kind} is expected. Correct it, remove a row of units, or pass "
                 f"missing=[{cell!r}] to read it as blank"
             )
-            raise ValueError(
-                f"line {line} has {cell!r} in column {self.name!r}, {reason}. To keep the column "
-                f"as text, pass text=[{self.name!r}]"
-            )
+            where = f"line {line} has {cell!r} in column {self.name!r}"
+            raise ValueError(f"{where}, {reason}{self.advice}")
 
     def _kind(self) -> str:
         no_values = [*BLANKS, *map(str.upper, BLANKS), "NaN", "None", *self.given.missing]
@@ -146,16 +152,24 @@ class Column:
         self._refuse(pd.factorize(units)[0] > 0, "in another unit than the cells above it")
         return pd.to_numeric(self.filled.apply(as_number, point=point))
 
-    def dates(self, usual: str | None) -> tuple[pd.Series, str | None]:
-        """The values, and their order if it is open. ``usual`` is that of an earlier table."""
-        # Days and times of day recur, even where no two cells are the same.
+    def dates(self, usual: str | None, years: list[int] | None) -> tuple[pd.Series, str | None]:
+        """The values, and their order if it is open.
+
+        ``usual`` is the order of an earlier table, and ``years`` are its first and last.
+        """
         cells = self.filled.tolist()
+        if cells and _ISO.fullmatch(cells[0]) and len(set(map(len, cells))) == 1:
+            iso = pd.to_datetime(self.filled, format="ISO8601", errors="coerce", utc=True)
+            if not iso.hasnans:
+                return iso.dt.tz_localize(None), None
+        # Days and times of day recur, even where no two cells are the same.
         written = [cell[: cell.find(":") - 2] if ":" in cell else cell for cell in cells]
         day_of, days = pd.factorize(np.array(written, object))
         clock_of, clocks = pd.factorize(np.fromiter(map(str.removeprefix, cells, written), object))
 
-        def in_order(order: str) -> pd.DatetimeIndex:
-            return pd.DatetimeIndex([_as_day(day, order) for day in days], dtype="M8[us]")
+        def in_order(order: str, first_year: int = 1940) -> pd.DatetimeIndex:
+            first_year = self.given.first_year or first_year
+            return pd.DatetimeIndex([_as_day(d, order, first_year) for d in days], dtype="M8[us]")
 
         is_open, order = np.array([bool(_NUMERALS.match(day)) for day in days], bool)[day_of], None
         if is_open.any():
@@ -164,13 +178,18 @@ class Column:
         text = re.sub(r"(GMT|UTC)(?=[+-])|\.(?!\d)", "", "\0".join(clocks))
         times = ["1970-01-01 " + clock.lstrip("T ") for clock in text.split("\0")]
         in_utc = pd.to_datetime(times, format="mixed", errors="coerce", utc=True).tz_localize(None)
-        dated = in_order(order or "dmy")
-        values = dated[day_of] + (in_utc - np.datetime64(0, "s"))[clock_of]
-        self._refuse(values.isna())
-        for day, year in zip(days, dated.year, strict=True):
-            if not 1969 <= year < 2030 and str(year) not in day:  # where programs disagree
-                self.given.notes.append(f"{day!r} is read as in {year}; write four digits")
-                break
+        early, late = in_order(order or "dmy", 1930), in_order(order or "dmy", 1969)
+        self._refuse(np.isnat(early)[day_of] | np.isnat(in_utc)[clock_of])
+        if (is_disputed := early != late).any():  # programs disagree on the years 30 to 68
+            known, disputed = [*early.year[~is_disputed], *(years or [])], early.year[is_disputed]
+            before = min(known, default=np.inf) - disputed.max()
+            after = 100 + disputed.min() - max(known, default=-np.inf)
+            if after + 10 < before and disputed.max() < 1940:
+                early = late
+            elif not before + 10 < after:
+                reason = "whose century is unclear; pass first_year=1930 or first_year=1969"
+                self._refuse(is_disputed[day_of], f"{reason}, the earliest that it may stand for")
+        values = early[day_of] + (in_utc - np.datetime64(0, "s"))[clock_of]
         return pd.Series(values, self.filled.index), order
 
     def _order(self, days: dict[str, Any], usual: str | None, is_open: np.ndarray) -> str:
@@ -186,11 +205,22 @@ class Column:
         line, cell = next(iter(self.filled[is_open].items()))
         # Read the wrong way round, days of the month become years, and the dates scatter.
         spans = {order: days[order].max() - days[order].min() for order in days}
-        is_unclear = may_be_ymd and not year_first and all(spans["ymd"] < spans[o] for o in fitting)
+        is_scattered = all(spans["ymd"] < spans[order] for order in fitting)
+        is_monthly = (days["ymd"].is_month_start | days["ymd"].is_month_end).all()
+        is_unclear = may_be_ymd and not year_first and (is_scattered or is_monthly)
         is_unclear |= len(fitting) == 2 and not days["dmy"].equals(days["mdy"])
-        if day_first is None and (is_unclear or _VERSION.fullmatch(cell)):
-            advice = "pass day_first=True or False" + ", or year_first=True" * may_be_ymd
+        if usual and fitting:  # a single odd date may be a slip, and must not turn the others round
+            unfit = days[usual].isna()
+            is_unclear |= unfit.sum() < 2 and (days[usual] != days[fitting[0]])[~unfit].any()
+        is_unclear |= bool(_VERSION.fullmatch(cell)) and fitting != ["dmy"]
+        if day_first is None and is_unclear:
+            choices = [f"day_first={order == 'dmy'}" for order in fitting]
+            choices += ["year_first=True"] * may_be_ymd
+            advice = f"pass {' or '.join(choices)}" if choices else "correct it"
             self._refuse(is_open, f"where the order of day, month and year is unclear; {advice}")
-        if usual and fitting:
-            self.given.notes.append(f"line {line} has {cell!r}, in another order than in training")
+        if usual and fitting and day_first is None:
+            note = (
+                f"line {line} has {cell!r}; the file shows another order of dates than training's"
+            )
+            self.given.notes.append(note)
         return min(orders, key=lambda order: days[order].isna().sum())
