@@ -2,20 +2,28 @@
 
 import contextlib
 import os
+import shutil
 import uuid
 from pathlib import Path
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes | str) -> None:
-    path = Path(path)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    """A symbolic link, a pipe or a device is written to, and never replaced."""
+    content = content.encode() if isinstance(content, str) else content
+    target = Path(os.path.realpath(path))
+    partial = target.parent / f".{uuid.uuid4().hex}.partial"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if os.path.exists(path) and not os.path.isfile(path):
+            Path(path).write_bytes(content)
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            if target.exists():
+                shutil.copymode(target, partial)
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        partial.replace(target)
     except OSError as error:  # it would name the temporary file or, for a full disk, none
         raise OSError(error.errno, f"cannot write {path}: {error.strerror or error}") from None
     finally:

@@ -15,11 +15,12 @@ _TABLE = "a CSV, TSV, whitespace-separated or xlsx file"
 
 def fit(given: argparse.Namespace, options: dict[str, Any]) -> None:
     """Fit a model to the rows of TABLE that have a target, and save it."""
+    out = given.out or Path(f"{given.table.stem}.safetensors")
+    _options.check_output(out, _options.MODEL, given.table)
     from pbnn_core.tabular import read_problem
 
-    problem = read_problem(given.table, given.target, task=given.task, **options)
-    out = given.out or Path(f"{given.table.stem}.safetensors")
-    _options.check_output(out, given.table)
+    roles = {"task": given.task, "groups": given.groups, "weights": given.weights}
+    problem = read_problem(given.table, given.target, **roles, **options)
     kinds = problem.known[problem.features].dtypes.map(lambda dtype: dtype.kind)
     for label, codes in {"Numbers": "iuf", "Dates": "M", "Text": "O"}.items():
         if names := [name for name, kind in kinds.items() if kind in codes]:
@@ -30,28 +31,34 @@ def fit(given: argparse.Namespace, options: dict[str, Any]) -> None:
     _say(f"Fitting a {task} of {problem.target!r} to {len(problem.known):,} rows")
     settings = {"steps": given.steps, "device": given.device, "random_state": given.seed}
     problem.fit(progress=True, **settings).save(out)
-    print(f"Wrote {out}")
+    _announce(out)
 
 
 def predict(given: argparse.Namespace, options: dict[str, Any]) -> None:
     """Write TABLE with predictions beside it. It is read as the training table was."""
+    if not 0 < given.coverage < 1:
+        raise ValueError(f"--coverage must lie between 0 and 1; got {given.coverage:g}")
+    out = given.out or Path(f"{given.table.stem}-predictions.csv")
+    _options.check_output(out, _options.PREDICTIONS, given.model, given.table)
     from pbnn_core.tabular import load, predictions, write_predictions
     from pbnn_core.tabular._files import read_rows
 
-    if not 0 < given.coverage < 1:
-        raise ValueError(f"--coverage must lie between 0 and 1; got {given.coverage:g}")
     model = load(given.model).set_params(progress=True)
     features = list(getattr(model, "feature_names_in_", []))
-    rows = read_rows(given.table, features, getattr(model, "table_conventions_", {}), **options)
-    out = given.out or Path(f"{given.table.stem}-predictions.csv")
-    _options.check_output(out, given.model, given.table)
-    _say(f"Predicting {len(rows):,} rows")
+    conventions = getattr(model, "table_conventions_", {})
+    rows, _, as_typed = read_rows(given.table, features, conventions, **options)
+    count = f"{len(rows):,} row{'s' * (len(rows) > 1)}"
+    _say(f"Predicting {count}")
     answers = predictions(model, rows, coverage=given.coverage)
-    write_predictions(rows, answers, out)
+    write_predictions(as_typed(), answers, out)
     if len(reasons := answers["reason"][answers["unfamiliar"]]):
-        count = f"{len(reasons):,} of {len(rows):,} rows"
-        _say(f"warning: {count} are marked as unfamiliar; in the first, {reasons.iloc[0]}")
-    print(f"Wrote {out}")
+        _say(f"warning: unfamiliar: {len(reasons):,} of {count}; in the first, {reasons.iloc[0]}")
+    _announce(out)
+
+
+def _announce(out: Path) -> None:
+    """Never into the results, which may go to the standard output."""
+    print(f"Wrote {out}", file=sys.stdout if out.is_file() else sys.stderr)
 
 
 def _say(line: str) -> None:
@@ -79,6 +86,12 @@ def _parser() -> _Parser:
     add("table", type=Path, metavar="TABLE", help=_TABLE)
     add("--target", required=True, metavar="NAME", help="the column to predict")
     add("--ignore", action="append", help="columns to hide from the model, separated by commas")
+    add(
+        "--groups",
+        metavar="NAME",
+        help="a column, such as patient, whose rows are held out together",
+    )
+    add("--weights", metavar="NAME", help="a column that says how much each row counts")
     tasks = "auto", "regression", "classification"
     add("--task", choices=tasks, default="auto", help="auto takes a text target for classes")
     add("--steps", type=int, help="the most training steps; by default, to suit the table")

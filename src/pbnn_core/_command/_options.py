@@ -8,6 +8,7 @@ import re
 import shlex
 import sys
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ READING = {
     "decimal": "the decimal mark: . or ,",
     "day_first": "true or false: whether 01/02/2024 is in February",
     "year_first": "true or false: whether 23-01-05 is in 2023",
+    "first_year": "the earliest year that two digits may stand for, such as 1930",
     "totals": "true or false: whether to leave out rows that look like totals",
     "encoding": "such as cp1251 or shift_jis",
     "missing": "values to read as blank, separated by commas",
@@ -30,6 +32,11 @@ READING = {
 LISTS = ("ignore", "missing", "text")
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _NAMED = re.compile(rf"\b({'|'.join(READING)}|out)=(?:\[({_QUOTED})\])?")
+#: How each kind of result begins. No other file is written over.
+MODEL = rb'(?s).{8}\{.*?"format": ?"pbnn_core estimator"'
+PREDICTIONS = (
+    rb".*,(model )*prediction,.*,(model )*unfamiliar,(model )*reason(,(model )*source)?\r?\n"
+)
 
 
 def parse(given: Mapping[str, str]) -> dict[str, Any]:
@@ -41,6 +48,8 @@ def parse(given: Mapping[str, str]) -> dict[str, Any]:
             if value.lower() not in ("true", "false"):
                 raise ValueError(f"{name}= takes true or false; got {value!r}")
             options[name] = value.lower() == "true"
+        elif name == "first_year":
+            options[name] = int(value) if value.isdecimal() else value
         elif name == "sep":
             options[name] = {"tab": "\t", "\\t": "\t", "space": " "}.get(value, value)
     return options
@@ -72,10 +81,28 @@ def plain_warnings(spelling: Callable[[str], str]) -> Iterator[None]:
         yield
 
 
-def check_output(out: Path, *inputs: str | os.PathLike[str]) -> None:
-    """Fail before the work, and not after it."""
+def check_output(out: Path, own: bytes, *inputs: str | os.PathLike[str]) -> None:
+    """Fail before the work, and not after it. An earlier result starts with the pattern ``own``."""
     if out.is_dir():
         raise ValueError(f"{out} is a folder, where a file is to be written; choose another out=")
+    if out.is_fifo() or out.is_char_device():
+        return
     if out.exists() and any(map(out.samefile, inputs)):
         raise ValueError(f"the results would overwrite an input, {out}; choose another out=")
-    check_writable(out.parent)
+    is_other = out.exists() and not (out.is_file() and re.match(own + rb"|\Z", _beginning(out)))
+    if is_other or (target := Path(os.path.realpath(out))).is_symlink():  # the latter is a loop
+        raise ValueError(f"{out} is not an earlier result; remove it, or choose another out=")
+    check_writable(target.parent)
+
+
+def _beginning(path: Path) -> bytes:
+    """Of a workbook, the first row as CSV, if that is its only sheet."""
+    with path.open("rb") as file:
+        if path.suffix.lower() == ".xlsx" and zipfile.is_zipfile(path):
+            from openpyxl import load_workbook
+
+            with contextlib.suppress(Exception):  # whatever else it is, it is not ours
+                (sheet,) = load_workbook(file, read_only=True).worksheets
+                return f"{','.join(map(str, next(sheet.values)))}\n".encode()
+            file.seek(0)
+        return file.read(100_000_000)

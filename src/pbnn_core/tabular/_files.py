@@ -1,6 +1,7 @@
 """A user's files: the table that poses a problem, and the table of predictions that answers it."""
 
 import io
+import math
 import os
 import re
 import warnings
@@ -15,12 +16,15 @@ from sklearn.utils import gen_batches
 from pbnn_core import _checks
 from pbnn_core._files import write_atomically
 from pbnn_core._progress import bar
-from pbnn_core.datasets._tables import Conventions, read_like, tidy
+from pbnn_core.datasets._tables import Conventions, Reading, read_like
+from pbnn_core.datasets._values import decimal_marks, tidy
 from pbnn_core.tabular._columns import UnfamiliarRowsWarning, as_text
 from pbnn_core.tabular._estimators import PBNNClassifier, PBNNRegressor
 
 _FEWEST_ROWS = 20
-_FORMULA = re.compile(r"(?!-\d+(\.\d+)?\Z)(\s*[=+@-]|[\t\r])")  # a negative number is harmless
+_FORMULA = re.compile(r"(?!-+\Z)(\s*[=+@\-＝＋＠－]|[\t\r])")  # a lone dash means "blank"
+_PLAIN = re.compile(r"-?(?:0|[1-9][0-9]*)(?:[.,]([0-9]+))?")
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")  # its mark may be for thousands
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,12 @@ class Problem:
     is_classification: bool
     #: The column to predict.
     target: str = ""
+    #: The column that names each row's group, if there is one.
+    groups: str | None = None
+    #: The column that says how much each row counts, if there is one.
+    weights: str | None = None
+    #: ``known`` and ``unknown`` with each cell as it was typed, for :func:`write_predictions`.
+    as_typed: tuple[pd.DataFrame, ...] = field(default=(), repr=False)
     _conventions: Conventions = field(default_factory=dict, repr=False)
 
     def fit(self, rows: Any = slice(None), **settings: Any) -> Any:
@@ -52,7 +62,8 @@ class Problem:
         """
         known = self.known.iloc[rows]
         model = (PBNNClassifier if self.is_classification else PBNNRegressor)(**settings)
-        model.fit(known[self.features], known[self.target].to_numpy())
+        weights, groups = known.get(self.weights), known.get(self.groups)
+        model.fit(known[self.features], known[self.target].to_numpy(), weights, groups)
         model.table_conventions_ = self._conventions
         return model
 
@@ -64,6 +75,8 @@ def read_problem(
     predict: str | os.PathLike[str] | None = None,
     ignore: Collection[str] = (),
     task: str = "auto",
+    groups: str | None = None,
+    weights: str | None = None,
     **options: Any,
 ) -> Problem:
     """Read a table, and perhaps a second one to predict, and check that a model can be fitted.
@@ -74,7 +87,9 @@ def read_problem(
         predict: Another table with the same feature columns.
         ignore: Columns to keep, as the text that they are, but to hide from the model.
         task: ``"regression"``, ``"classification"``, or ``"auto"``: classes if the target is text.
-        options: For :func:`~pbnn_core.datasets.read_table`; ``sheet`` applies to ``data`` only.
+        groups: A column of labels, such as patients. The rows of one are held out together.
+        weights: A column that says how much each row counts. Neither of these two is an input.
+        options: For :func:`~pbnn_core.datasets.read_table`.
 
     Example:
         >>> import tempfile
@@ -86,19 +101,31 @@ def read_problem(
         (['size'], 28, 2)
     """
     _checks.one_of("task", task, ("auto", "regression", "classification"))
-    target, ignore = tidy(target), list(map(tidy, ignore))
-    if target in ignore:
-        raise ValueError(f"the target {target!r} cannot be ignored")
-    text = [*map(tidy, options.pop("text", ())), *ignore]
-    table, conventions = read_like({}, data, text=text, **options)
-    conventions["kinds"][target] = None  # a later table may hold anything there, or nothing
-    for name in (target, *text):
+    target, groups, weights = tidy(target), groups and tidy(groups), weights and tidy(weights)
+    labels = [*map(tidy, ignore), *filter(None, [groups])]
+    hidden = [*labels, *filter(None, [weights])]
+    if target in hidden:
+        raise ValueError(f"the target {target!r} cannot be ignored, or be the groups or weights")
+    text = [*map(tidy, options.pop("text", ())), *(name for name in labels if name != weights)]
+    as_classes = f". If it holds classes, pass text=[{target!r}]"
+    advice = {target: as_classes * (task != "regression"), weights or "": ""}
+    table, conventions, as_typed = read_like({}, data, advice, text=text, **options)
+    for name in (target, *text, *hidden):
         if name not in table:
             raise ValueError(f"there is no column {name!r}; the columns are {list(table)}")
-    features = [name for name in table.columns if name != target and name not in ignore]
+    features = [name for name in table.columns if name != target and name not in hidden]
     if not features:
         raise ValueError(f"no column is left to predict {target!r} from")
-    known = table[table[target].notna()]
+    typed, is_known = as_typed(), table[target].notna()
+    known = table[is_known]
+    for name in filter(None, [groups, weights]):
+        is_wrong = (
+            ~(pd.to_numeric(known[name].astype(str), "coerce") >= 0) if name == weights else False
+        )
+        for row in known.index[known[name].isna() | is_wrong]:
+            need = "a weight of 0 or more" if name == weights else "a group"
+            found = typed.loc[row, name] or ""
+            raise ValueError(f"data row {row + 1} has {found!r} in {name!r}, but needs {need}")
     if len(known) < _FEWEST_ROWS:
         raise ValueError(
             f"{target!r} needs a value in at least {_FEWEST_ROWS} rows; it has {len(known)}"
@@ -112,26 +139,36 @@ def read_problem(
         counts = known[target].value_counts()
         if (counts > 1).sum() < 2 or len(counts) > len(known) / 2:
             raise ValueError(
-                f"{target!r} has {len(counts)} distinct values in {len(known)} rows, such as "
-                f"{counts.index[0]!r}; classification needs two or more classes that recur"
+                f"classification needs two or more classes that recur; the {len(known)} rows of "
+                f"{target!r} have {len(counts)} in all, such as {counts.index[0]!r}"
             )
 
-    unknown = {"blank target": table[table[target].isna()]}
+    unknown = {"blank target": (table[~is_known], typed[~is_known])}
     if predict:
-        options.pop("sheet", None)
-        unknown["predict file"] = read_rows(predict, features, conventions, **options)
-    filled = {source: rows for source, rows in unknown.items() if len(rows)} or unknown
-    return Problem(known, pd.concat(filled), features, is_classification, target, conventions)
+        earlier = {**conventions, "sheet": options.pop("sheet", None)}
+        later = read_rows(predict, features, earlier, **options)
+        unknown["predict file"] = later.table, later.as_typed()
+    unknown = {source: pair for source, pair in unknown.items() if len(pair[0])} or unknown
+    rows, cells = (
+        pd.concat(frames, keys=list(unknown)) for frames in zip(*unknown.values(), strict=True)
+    )
+    both = typed[is_known], cells
+    return Problem(
+        known, rows, features, is_classification, target, groups, weights, both, conventions
+    )
 
 
 def read_rows(
     path: str | os.PathLike[str], features: list[str], conventions: Conventions, **options: Any
-) -> pd.DataFrame:
-    """A table to predict, read as the training table was."""
-    table = read_like(conventions, path, **options)[0]
-    if absent := [name for name in features if name not in table]:
-        raise ValueError(f"the table to predict lacks the columns {absent}; it has {list(table)}")
-    return table
+) -> Reading:
+    """A table to predict. Its ``features`` are read as in training, and the rest stays text."""
+    kinds = {name: conventions.get("kinds", {}).get(name) for name in features}
+    advice = {name: "" for name, kind in kinds.items() if kind}  # the model would refuse text
+    reading = read_like({**conventions, "kinds": kinds} if kinds else {}, path, advice, **options)
+    if absent := [name for name in features if name not in reading.table]:
+        present = list(reading.table)
+        raise ValueError(f"the table to predict lacks the columns {absent}; it has {present}")
+    return reading
 
 
 def predictions(model: Any, rows: pd.DataFrame, *, coverage: float = 0.9) -> pd.DataFrame:
@@ -174,6 +211,7 @@ def write_predictions(
     """Write ``rows`` with ``answers`` beside them, as a workbook if ``path`` ends in ``.xlsx``.
 
     Otherwise it is :func:`write_csv`. If a name is taken, the answers' names start with ``model``.
+    Their numbers get six digits, or as many as it takes to show three of their row's ``std``.
 
     Example:
         >>> import tempfile
@@ -183,16 +221,26 @@ def write_predictions(
         ...     list(pd.read_csv(f"{folder}/out.csv"))
         ['prediction', 'model prediction']
     """
+    stds = answers["std"].tolist() if "std" in answers else [math.inf] * len(answers)
+    answers = answers.copy()
+    for name, column in answers.select_dtypes(float).items():
+        answers[name] = list(map(_rounded, column.tolist(), stds))
     while answers.columns.isin(rows.columns).any():
         answers = answers.add_prefix("model ")
     write = _write_workbook if Path(path).suffix.lower() == ".xlsx" else write_csv
     write(rows.reset_index(drop=True).join(answers.reset_index(drop=True)), path)
 
 
+def _rounded(value: float, std: float) -> float:
+    sizes = [(abs(value), 6), (std, 3)]
+    decimals = [n - 1 - math.floor(math.log10(size)) for size, n in sizes if 0 < size < math.inf]
+    return round(value, max([0, *decimals]))
+
+
 def write_csv(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     """Write a table atomically, in UTF-8 that Excel recognises, and without the index.
 
-    Text that a spreadsheet would run as a formula gets an apostrophe in front.
+    Text that a spreadsheet would run as a formula gets an apostrophe in front; ``-5%`` is none.
 
     Example:
         >>> import tempfile
@@ -203,11 +251,23 @@ def write_csv(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     """
 
     def inert(value: Any) -> Any:
-        return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+        is_formula = isinstance(value, str) and _FORMULA.match(value)
+        return f"'{value}" if is_formula and not decimal_marks(tidy(value)) else value
 
     safe = frame.apply(lambda column: column.map(inert) if column.dtype.kind == "O" else column)
     text = safe.rename(columns=inert).to_csv(index=False, lineterminator="\r\n")
     write_atomically(path, text.encode("utf-8-sig"))
+
+
+def _has_plain_numbers(column: pd.Series) -> bool:
+    """Whether its text can be stored as numbers that show the same. A workbook keeps 15 digits."""
+    cells = [cell for cell in column.dropna() if cell != ""]
+    if not all(isinstance(c, str) and len(c) <= 15 and _PLAIN.fullmatch(c) for c in cells):
+        return False
+    marks = {
+        mark for cell in cells if not _GROUPED.fullmatch(cell) for mark in ".," if mark in cell
+    }
+    return len(marks) <= 1 and all(mark in marks for mark in ".," if mark in "".join(cells))
 
 
 def _write_workbook(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
@@ -220,14 +280,32 @@ def _write_workbook(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     book, content = Workbook(write_only=True), io.BytesIO()
     sheet = book.create_sheet()
 
-    def as_cell(value: Any) -> Any:
-        if not isinstance(value, str):
-            return None if pd.isna(value) else value
-        cell = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub("\ufffd", value))
-        cell.data_type = "s"
+    def as_cell(value: Any, is_number: bool = False) -> Any:
+        form = getattr(value, "number_format", None)  # which a cell of a workbook keeps
+        if form:
+            value = value.value
+        elif is_number and (plain := _PLAIN.fullmatch(str(value))):
+            value, form = (
+                float(value.replace(",", ".")),
+                f"0.{'0' * len(plain[1] or '')}".rstrip("."),
+            )
+        if pd.isna(value) or value == "":
+            return None
+        is_text = isinstance(value, str)
+        if is_text and len(value) >= 2**15:
+            raise ValueError(
+                f"a workbook cannot hold the text {value[:20]!r}...; write a .csv file"
+            )
+        cell = WriteOnlyCell(
+            sheet, ILLEGAL_CHARACTERS_RE.sub("\ufffd", value) if is_text else value
+        )
+        cell.data_type = "s" if is_text else cell.data_type
+        cell.number_format = form or cell.number_format
         return cell
 
-    for row in [tuple(frame.columns), *frame.itertuples(index=False)]:
-        sheet.append(list(map(as_cell, row)))
+    are_numbers = [_has_plain_numbers(column) for _, column in frame.items()]
+    sheet.append(list(map(as_cell, frame.columns)))
+    for row in frame.itertuples(index=False):
+        sheet.append(list(map(as_cell, row, are_numbers)))
     book.save(content)
     write_atomically(path, content.getvalue())
