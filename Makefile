@@ -14,7 +14,7 @@ define pass_on
 unexport $(1)
 export REPORT_$(1) := $$(if $$(filter command line,$$(origin $(1))),$$(value $(1)))
 endef
-$(foreach name,DATA TARGET PREDICT IGNORE TASK OUT SHEET HEADER SEP DECIMAL DAY_FIRST YEAR_FIRST TOTALS ENCODING MISSING TEXT,$(eval $(call pass_on,$(name))))
+$(foreach name,DATA TARGET PREDICT IGNORE GROUPS TASK OUT SHEET HEADER SEP DECIMAL DAY_FIRST YEAR_FIRST FIRST_YEAR TOTALS ENCODING MISSING TEXT,$(eval $(call pass_on,$(name))))
 ONLY =
 PORT = 8000
 PYTHON = python3
@@ -68,16 +68,16 @@ endef
 
 .DEFAULT_GOAL = help
 .NOTPARALLEL:
-.PHONY: help book html report publish baseline sync explorable lab serve test test-site bench lint options setup setup-dev
+.PHONY: help book html report publish baseline sync explorable lab serve test test-site bench lint options setup setup-dev setup-chapters
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-10s %s\n", $$1, $$2}'
 
-book: setup ## Execute the chapters and build _build/html; takes PROFILE= DEVICE= CHAPTERS= JOBS= SEED= SCHEDULER= FRESH= GRAPHS=
+book: setup-chapters ## Execute the chapters and build _build/html; takes PROFILE= DEVICE= CHAPTERS= JOBS= SEED= SCHEDULER= FRESH= GRAPHS=
 html: setup ## Build _build/html from the published outputs, with no training; takes REPOSITORY=
-report: setup ## Fit and report on your own table; takes DATA= TARGET= PREDICT= IGNORE= OUT=
-publish: setup ## Run the full profile and replace the published outputs; takes CHAPTERS= FRESH=
-baseline: setup ## Run the quick profile and replace nbval's baselines; takes CHAPTERS=
+report: setup ## Fit and report on your own table; takes DATA= TARGET= PREDICT= IGNORE= GROUPS= OUT=
+publish: setup-chapters ## Run the full profile and replace the published outputs; takes CHAPTERS= FRESH=
+baseline: setup-chapters ## Run the quick profile and replace nbval's baselines; takes CHAPTERS=
 sync: setup ## Copy edits of a chapter's text into its published notebook
 book html report publish baseline sync:
 	@$(PY) -m tools $@
@@ -85,7 +85,7 @@ book html report publish baseline sync:
 explorable: setup ## Compute the fits that the front page lets a reader choose from
 	@$(PY) -m tools.explorable
 
-lab: setup ## Open a scratch quick copy in JupyterLab; takes CHAPTER=
+lab: setup-chapters ## Open a scratch quick copy in JupyterLab; takes CHAPTER=
 	$(call install,lab)
 	@$(PY) -m tools lab
 
@@ -93,11 +93,11 @@ serve: ## Show the site on this computer; takes PORT=
 	@test -f _build/html/index.html || $(MAKE) --no-print-directory html
 	@$(PYTHON) -m http.server --bind 127.0.0.1 --directory _build/html $(PORT)
 
-test: setup-dev ## Unit tests, doctests, pairing checks and nbval
+test: setup-dev setup-chapters ## Unit tests, doctests, pairing checks and nbval
 	$(PYTEST)
 	$(PYTEST) --nbval --nbval-current-env tests/baseline
 
-test-site: setup-dev ## Test the site in Chromium (it must be on PATH), a cluster, a pretend GPU and installing
+test-site: setup-dev setup-chapters ## Test the site in Chromium (it must be on PATH), a cluster, a pretend GPU and installing
 	$(PYTEST) -m site tests/site tests/system
 
 bench: setup ## Measure against peers, and rewrite the book's benchmark tables; takes ONLY=
@@ -121,6 +121,10 @@ options:
 setup: options
 	$(call install,book)
 	$(if $(SCHEDULER),$(call install,dask))
+
+# Chapter 18 runs a rival that is under the GPL, so only the targets that execute chapters get it.
+setup-chapters: setup
+	$(call install,chapter18)
 
 setup-dev: setup
 	$(call install,dev)
