@@ -1,6 +1,5 @@
 """`make report`: the chapter on one's own data, run on a file and rendered as one HTML page."""
 
-import ast
 import html
 import re
 import tempfile
@@ -16,9 +15,12 @@ from tools import notebooks
 from tools.execute import execute
 from tools.options import ROOT, Refused, all_chapters
 
-_FILES = ("model.safetensors", "predictions.csv", "report.html")
+_FILES = {
+    "model.safetensors": _options.MODEL,
+    "predictions.csv": _options.PREDICTIONS,
+    "report.html": rb'<!doctype html>\n<html lang="en">.*\n.*\n<title>Predicting ',
+}
 _FIGURE = re.compile(r"```\{glue:figure\} (\S+)\n:name: .*?\n:alt: (.*?)\n\n(.*?)```", re.S)
-_TEXT = re.compile(r"\{glue:text\}<code>verdict-(.*?)</code>")
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 50rem; margin: 2rem auto; padding: 0 1rem }
 h1, p, li, pre { overflow-wrap: anywhere } li { margin: .5rem 0 }
@@ -45,8 +47,10 @@ def make(variables: Mapping[str, str], profile: str, device: str, seed: int, job
             options["predict"] = str(Path(options["predict"]).expanduser().resolve())
         with _options.plain_warnings(str.upper):
             problem = read_problem(data, target, **options)  # bad input fails before any training
-        for name in _FILES:
-            _options.check_output(out / name, data, options.get("predict", data))
+        if problem.groups and problem.known[problem.groups].nunique() < 10:
+            raise ValueError(f"a report needs at least 10 groups in {problem.groups!r}")
+        for name, own in _FILES.items():
+            _options.check_output(out / name, own, data, options.get("predict", data))
     except (ValueError, OSError) as error:
         raise Refused(_options.respell(error, str.upper)) from None
 
@@ -61,15 +65,14 @@ def make(variables: Mapping[str, str], profile: str, device: str, seed: int, job
         page = render(execute(chapter, parameters, jobs), title, problem.is_classification)
         write_atomically(folder / "report.html", page)
         for file in _FILES:
-            (folder / file).replace(out / file)
+            write_atomically(out / file, (folder / file).read_bytes())
     return out
 
 
 def render(notebook: notebooks.Notebook, title: str, is_classification: bool) -> str:
-    """The text, tables and figures, without the code. Only ``report.table`` supplies HTML."""
+    """The text, tables and figures, without the code. The chapter escapes its own HTML."""
     markdown, parts = MarkdownIt(), []
     left_out = {"book-only", "regression" if is_classification else "classification"}
-    texts = notebooks.glued(notebook, "verdict-")
     images: dict[str, str] = {}
 
     def figure(found: re.Match[str]) -> str:
@@ -77,12 +80,9 @@ def render(notebook: notebooks.Notebook, title: str, is_classification: bool) ->
             f'<img alt="{found[2]}" src="data:image/png;base64,{images[found[1]]}">\n\n{found[3]}'
         )
 
-    def text(found: re.Match[str]) -> str:  # after the Markdown is read, as it has users' text
-        return html.escape(ast.literal_eval(texts[found[1]]))
-
     for cell in notebook.cells:
         if cell.cell_type == "markdown" and not left_out & set(notebooks.tags(cell)):
-            parts.append(_TEXT.sub(text, markdown.render(_FIGURE.sub(figure, cell.source))))
+            parts.append(markdown.render(_FIGURE.sub(figure, cell.source)))
         for output in cell.get("outputs", []):
             data = output.get("data", {})
             if notebooks.GLUED_IMAGE in data:

@@ -1,6 +1,7 @@
 """A chapter as a notebook that needs nothing but Jupyter, and the wheel that it installs."""
 
 import ast
+import re
 import subprocess
 import sys
 from importlib import metadata
@@ -17,8 +18,10 @@ from tools.plain_markdown import Translator
 WHEEL = f"pbnn_core-{metadata.version('pbnn-core')}-py3-none-any.whl"
 #: Colab opens only what is on GitHub, so the workflow pushes the notebooks and the wheel here.
 BRANCH = "notebooks"
-#: The modules of rival methods, which the package does not need, and their names for pip.
-_RIVALS = {"ivon": "ivon-opt", "pyro": "pyro-ppl"}
+#: Modules that some chapters need and the package does not, and their names for pip.
+_RIVALS = {"ivon": "ivon-opt", "pyro": "pyro-ppl", "transformers": "transformers"}
+#: A text with one of these tags is for one kind of target. A reader's own table may have either.
+_TASKS = {"regression": "a number", "classification": "a class"}
 
 _HOW = """**To run this notebook**, you need Python 3.11 or later and the package `pbnn_core`.
 {where} The next cell installs it, with PyTorch, if it is missing.
@@ -80,9 +83,17 @@ def notebook(chapter: Chapter, translate: Translator, repository: str = "") -> N
         downloads=f", and may download these data sets: {', '.join(downloads)}" * bool(downloads),
     )
     installer = _installer(result, repository)
-    result.cells = [cell for cell in result.cells if "remove-cell" not in notebooks.tags(cell)]
+    result.cells = [
+        cell
+        for cell in result.cells
+        if "remove-cell" not in notebooks.tags(cell) or _TASKS.keys() & notebooks.tags(cell)
+    ]
     for cell in result.cells:
         if cell.cell_type == "markdown":
+            if "remove-cell" in notebooks.tags(cell):  # the book gives its figure no number
+                cell.source = re.sub(r"(?m)^:name: .*\n", "", cell.source)
+            for task in _TASKS.keys() & notebooks.tags(cell):
+                cell.source = f"*If the target is {_TASKS[task]}:*\n\n{cell.source}"
             cell.source = translate(cell.source, numbers)
             continue
         cell.outputs = _visible(cell.outputs)

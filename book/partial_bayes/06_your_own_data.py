@@ -32,7 +32,7 @@
 # The first command learns to predict `price` from every other column but `id`, and saves the model in one file.
 # The second applies that model to the rows of `january.csv`.
 #
-# The output is your table with a few more columns. A number gets a `prediction`, its `std` and a
+# The output is your table, with each cell as you typed it, and a few more columns. A number gets a `prediction`, its `std` and a
 # 90% interval, which should hold the true value nine times in ten; a class gets the probability of
 # each answer. A row is marked `unfamiliar`, with the
 # `reason`, if it holds something that the model never learned from: a new category, a blank in a
@@ -63,8 +63,10 @@
 # | `TABLE` | `DATA` | A CSV, TSV, whitespace-separated or xlsx file, of 200 MB at most. |
 # | `--target` | `TARGET` | The column to predict. Rows where it is blank are not learned from; the report predicts them. |
 # | `--ignore` | `IGNORE` | Columns, separated by commas, to hide from the model. Name your identifiers here, and anything that gives the target away. |
+# | `--groups` | `GROUPS` | A column such as the patient, if its rows are alike and you will predict for new patients. It is not an input. A group is held out as a whole. |
+# | `--weights` | | A column that says how much each row counts: 2 is the row given twice. It is not an input. |
 # | `--task` | `TASK` | `classification`, if the target's numbers are class codes. A text target always is. |
-# | `--out` | `OUT` | The file to write; for the report, the folder. It may replace earlier results, but never an input. |
+# | `--out` | `OUT` | The file to write; for the report, the folder. It replaces earlier results, and no other file. A link or a pipe is written to. |
 # | `--coverage` | | The level of the intervals that `pbnn predict` writes, such as 0.95. |
 # | | `PREDICT` | A second file, whose rows get predictions too. |
 # | `--seed`, `--device` | `SEED`, `DEVICE`, `JOBS` | As for `make book`. |
@@ -72,11 +74,13 @@
 #
 # A spreadsheet program drops the zeros of `007` when it opens a CSV file, and would run `=1+1`, so
 # text of the second kind is written with an apostrophe in front. `pbnn predict --out new.xlsx` keeps
-# both as they are.
+# both as they are. A CSV file is written with commas between its cells, and its new numbers have decimal points.
 #
 # What follows is the report for an example: the `concrete` table, with an identifier added and a few
 # strengths blanked out. Your own report has the same sections, less the notes headed "The method".
-# The folded cells hold the code, and they write the verdict from the results.
+# The folded cells hold the code, and they write the verdict from the results. In a downloaded notebook, set `data`,
+# `target` and `options` in the next cell to get the verdict on your own table, with `profile = "full"`. Name a `folder`
+# to keep the model and the predictions.
 
 # %% tags=["parameters", "hide-cell"]
 profile = "full"
@@ -88,12 +92,14 @@ options = {"ignore": ["batch"]}  # for report.read_problem
 folder = ""  # empty for a temporary one
 
 # %% tags=["hide-cell"]
+import html
 import tempfile
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from IPython.display import display
 from scipy import stats
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.dummy import DummyClassifier, DummyRegressor
@@ -201,6 +207,9 @@ order = np.random.default_rng(seed).permutation(len(y))
 if classify:  # so that each fold gets its share of each class
     order = order[np.argsort(y[order], kind="stable")]
 folds = np.argsort(order) % 5
+units = pd.factorize(known[problem.groups])[0] if problem.groups else np.arange(len(y))
+if problem.groups:
+    folds = np.random.default_rng(seed).permutation(units.max() + 1)[units] % 5
 count = run.size(quick=2, full=5 if len(X) <= 20_000 else 1)
 results = pb.runs.sweep(on_fold, {"fold": range(count)}, seeds=[seed], name="held-out")
 results = results.sort_values("row", ignore_index=True)
@@ -227,7 +236,8 @@ def listed(words):
 
 
 def is_clear(differences):
-    differences = differences[~np.isnan(differences)]
+    """The rows of a group rise and fall together, so they count as one."""
+    differences = pd.Series(differences).groupby(units[results["row"]]).mean().dropna()
     return abs(differences.mean()) > 2 * stats.sem(differences)
 
 
@@ -263,7 +273,9 @@ if classify:
     accuracy += f" Its probabilities are {against[0]}, and {against[1]}."
 if comparison(squared, 3) != "better than":
     accuracy = f"Do not rely on this model: it has not clearly beaten a constant guess. {accuracy}"
-report.glue("verdict-accuracy", accuracy)
+if run.profile == "quick":
+    accuracy = f'This is a quick trial, with a barely trained model; use "full". {accuracy}'
+findings = {"Accuracy": accuracy}
 
 claims = {}  # the probability claimed, and for each row whether the claim came true
 if classify:
@@ -288,27 +300,29 @@ for verdict in dict.fromkeys(verdicts.values()):
     else:
         facts = f"The {listed(names)} intervals hold {listed([held[name] for name in names])}"
         sentences.append(f"{facts} of the true values: {verdict}.")
-report.glue("verdict-trust", " ".join(sentences))
+findings["Uncertainty"] = " ".join(sentences)
 
 matters = pd.DataFrame({"growth": np.nanmean(growth, 0)}, problem.features)
 matters["clear"] = [np.nanmean(column) > 0 and is_clear(column) for column in growth.T]
 matters = matters.sort_values("growth", ascending=False, kind="stable")
 leading = matters.index[matters["clear"] & (matters["growth"] > matters["growth"].max() / 10)]
 sentence = f"The model relies most on {listed([f'“{name}”' for name in leading[:5]])}."
-report.glue("verdict-columns", sentence if len(leading) else "No single column clearly matters.")
-report.glue("verdict-held-out", len(results), ",")
-report.glue("verdict-known", len(known), ",")
+findings["What matters"] = sentence if len(leading) else "No single column clearly matters."
 
 # %% [markdown]
 # ## The verdict
-#
-# - **Accuracy.** {glue:text}`verdict-accuracy`
-# - **Uncertainty.** {glue:text}`verdict-trust`
-# - **What matters.** {glue:text}`verdict-columns`
-#
-# This holds for new rows that are like yours. If your rows form a time series, or come in groups
-# such as several visits of one patient, then the future or a new group is harder to predict, and
-# this verdict is too kind.
+
+# %% tags=["hide-input"]
+items = [f"<li><p><b>{name}.</b> {html.escape(text)}</p></li>" for name, text in findings.items()]
+display(
+    {"text/html": f"<ul>{''.join(items)}</ul>", "text/plain": "\n".join(findings.values())},
+    raw=True,
+)
+
+# %% [markdown]
+# This holds for new rows that are like yours. If your rows form a time series, the future is harder to
+# predict, and this verdict is too kind. So it is if they come in groups, such as several visits of one
+# patient, unless you named the column of groups.
 #
 # ## What was read
 #
@@ -321,6 +335,7 @@ report.glue("verdict-known", len(known), ",")
 for doubt in doubts:
     print(f"Warning: {doubt.message}")
 roles = dict.fromkeys(problem.features, "input") | {target: "target"}
+roles |= {problem.groups: "groups", problem.weights: "weights"}
 columns = {
     "role": [roles.get(name, "ignored") for name in known],
     "kind": [{"O": "text", "M": "date"}.get(kind.kind, "number") for kind in known.dtypes],
@@ -333,9 +348,9 @@ report.table(pd.DataFrame(columns, known.columns), title="The columns of the row
 # ## How accurate is it?
 #
 # A model always looks good on the rows that it learned from, so we test it on others. The
-# {glue:text}`verdict-known` rows that have a target are dealt at random into five parts, and a part is
-# predicted by a model fitted on the other four. This is *cross-validation*, and it gave
-# {glue:text}`verdict-held-out` such *held-out* predictions.
+# rows that have a target, or their groups, are dealt at random into five parts, and a part is
+# predicted by a model fitted on the other four. This is *cross-validation*, and its predictions are
+# called *held-out*.
 #
 # A score means little until you know what a simpler method gets. So three *baselines* took the same test,
 # untuned. A constant guess shows what you can do with no inputs at all. A linear model shows whether the
@@ -353,7 +368,8 @@ report.table(pd.DataFrame(columns, known.columns), title="The columns of the row
 # ```
 
 # %% tags=["hide-input"]
-title = "Scores on held-out rows" if classify else "Held-out errors, in the target's units"
+title = f"on {len(results):,} held-out rows, of {len(known):,}"
+title = f"Scores {title}" if classify else f"Errors in the target's units, {title}"
 report.table(pd.DataFrame(scores, MODELS), title=title)
 
 # %% [markdown] tags=["regression"]
@@ -474,10 +490,11 @@ for doubt in doubts:
 model = pb.load(out / "model.safetensors")
 names = report.predictions(model, X.head(1)).columns
 held_out = results.reindex(columns=names).fillna({n: 0 for n in names if "probability" in n})
-rows, answers = [known.iloc[results["row"]]], [held_out.assign(source="held out")]
+typed_known, typed_unknown = problem.as_typed
+rows, answers = [typed_known.iloc[results["row"]]], [held_out.assign(source="held out")]
 if len(problem.unknown):
     new = report.predictions(model, problem.unknown)
-    rows.append(problem.unknown)
+    rows.append(typed_unknown)
     answers.append(new.assign(source=new.index.get_level_values(0)))
     flagged = f"Unlike the training rows: {new['unfamiliar'].sum():,}."
     print(f"Rows with no target: {len(new):,}. {flagged}")
@@ -502,9 +519,8 @@ report.write_predictions(pd.concat(rows), pd.concat(answers), out / "predictions
 #
 # ```{dropdown} Solution
 # Rows were held out at random, so nearly every held-out row had rows of the same patient in training.
-# The model can score well by recognising the patient, which is no help with a new one. To test it,
-# put some patients' rows into a second file, fit on the rest, and predict that file. To mend it, fit
-# from Python with `groups=table["patient"]`, so that whole patients are held out.
+# The model can score well by recognising the patient, which is no help with a new one. Ask for the report
+# with `GROUPS=patient`, and fit with `--groups patient`, so that whole patients are held out.
 # ```
 #
 # **2.** Use the saved model on a new table, from Python.

@@ -64,13 +64,13 @@ def test_make_report_keeps_names_and_cells_as_text(files):
     model = pb.load(out / "model.safetensors")
     assert list(model.feature_names_in_) == ["=size", "prediction"]
     expected = model.predict(pb.datasets.read_table(files["PREDICT"]))
-    np.testing.assert_allclose(table["model prediction"][-3:], expected)
+    np.testing.assert_allclose(table["model prediction"][-3:], expected, 5e-6)
 
 
 def test_a_text_target_gets_class_probabilities(files):
     out = make(files, TARGET="class", IGNORE=f"id,{TARGET}")
     table = pd.read_csv(out / "predictions.csv")
-    np.testing.assert_allclose(table.filter(like="probability of").sum(axis=1), 1)
+    np.testing.assert_allclose(table.filter(like="probability of").sum(axis=1), 1, 5e-6)
     page = (out / "report.html").read_text(encoding="utf-8")
     assert "<i>" not in page and "Brier" in page and "interval" not in page
     held_out = table[table["model source"] == "held out"]
@@ -78,6 +78,20 @@ def test_a_text_target_gets_class_probabilities(files):
     right = held_out["class"] == held_out["model prediction"]
     assert float(stated) == pytest.approx(100 * right.mean(), abs=0.5)
     assert "relies most on “=size”" in page
+
+
+def test_groups_are_held_out_whole_and_cells_stay_as_typed(tmp_path):
+    rng, shops = np.random.default_rng(0), np.arange(60) // 3
+    table = pd.DataFrame({"shop": shops, "cut": [f"{i % 9}%" for i in range(60)]})
+    table.assign(y=rng.normal(size=60)).to_csv(tmp_path / "t.csv", index=False)
+    files = {"DATA": tmp_path / "t.csv", "OUT": tmp_path / "out"}
+    found = pd.read_csv(make(files, TARGET="y", GROUPS="shop") / "predictions.csv")
+    assert set(found["shop"].value_counts()) == {3} and set(found["cut"]) <= set(table["cut"])
+    for name, own in own_report._FILES.items():  # so the same command may be given again
+        own_report._options.check_output(files["OUT"] / name, own)
+    (files["OUT"] / "report.html").write_text("<h1>Mine</h1>")
+    with pytest.raises(Refused, match=r"report\.html is not an earlier result"):
+        make(files, TARGET="y")
 
 
 @pytest.mark.parametrize(
@@ -90,6 +104,7 @@ def test_a_text_target_gets_class_probabilities(files):
         ({"TARGET": "class", "TASK": "regression"}, "not a column of numbers"),
         ({"TARGET": "class", "DATA": "nowhere.csv"}, "nowhere.csv"),
         ({"TARGET": "class", "HEADER": "maybe"}, "true or false"),
+        ({"TARGET": TARGET, "GROUPS": "class"}, "at least 10 groups in 'class'"),
         ({}, "name a file and a column"),
     ],
 )

@@ -48,6 +48,14 @@ def test_myst_becomes_plain_markdown(translate, myst, plain):
     assert translate(myst, {"share": "12%"}) == plain
 
 
+def test_the_verdict_on_a_readers_table_is_computed_and_not_quoted(translate):
+    cells = standalone.notebook(CHAPTERS[5], translate).cells
+    text = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+    assert "glue:text" not in CHAPTERS[5].published.with_suffix(".py").read_text("utf-8")
+    assert "its typical error is" in str([cell.get("outputs") for cell in cells])
+    assert "*If the target is a class:*\n\nThe *Brier score*" in text
+
+
 def test_addresses_appear_only_when_the_repository_is_known(translate):
     chapter = CHAPTERS[18]
     installer = standalone.notebook(chapter, translate).cells[2].source
