@@ -141,11 +141,12 @@ class TensorBatches(_Data):
         inputs.check_finite(self._swapped(self.x))
         self.first_set = x, y = self.set_of(0)
         self.size = len(torch.atleast_1d(y))
-        if self.probe.is_independent and y.shape[:1] != (self.probe.rows,):
+        if y.shape[:1] != (self.probe.rows,) and self.probe.is_independent:
             shape = tuple(self.y.shape)
             raise ValueError(f"y must have {self.probe.rows} rows, as x has; got {shape}")
         self._asked = self.size if batch_size is None else _checks.count("batch_size", batch_size)
-        self.batch_size = min(self._asked, self.size) if self.probe.is_independent else self.size
+        is_cut = self._asked < self.size and self.probe.is_independent
+        self.batch_size = self._asked if is_cut else self.size
         if weights is not None:
             weights = inputs.as_tensor("weights", weights, self._layout.loc).to(self._layout.loc)
             if weights.shape not in ((self.size,), (members, self.size)):

@@ -76,7 +76,7 @@ def outputs(
 
     def block(number: int, x: Inputs, is_random: bool = probe.is_random) -> Tensor:
         groups = (
-            [mean[None]]
+            [layout.loc[None]]
             if posterior is None
             else posterior.draws_in_groups(mean, samples, group, seed)
         )

@@ -33,11 +33,13 @@ class BatchedNetwork:
         self.signature = self.template.signature
         #: These layers rebuild their list of weights in every call, so no graph replays them.
         self.recurrent = any(isinstance(layer, nn.RNNBase) for layer in network.modules())
+        #: For each kind of input whose rows have proved independent, the fewest in a part.
+        self.fewest_rows: dict[Any, int] = {}
         self._routes: dict[tuple[Any, ...], str] = {}
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_working": None, "_routes": self._routes.copy()}
+        return vars(self) | {"_working": None, "_routes": self._routes.copy(), "fewest_rows": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The working copy is made now, since torch.export could not follow that in a call."""

@@ -50,9 +50,10 @@ class Jacobian:
         return self._chunks(x, per_member, directions)
 
     def probe(self, x: Inputs) -> Probe:
+        """Batch after batch of the same kind gets the same one."""
         last, lengths = self._probe, {part.shape[:1] for part in inputs.leaves(x)}
         if not (last and last.rows >= _TELLING_ROWS and len(lengths) == 1 and last.is_independent):
-            self._probe = last = Probe(self.network, self.layout, x)
+            self._probe = last = Probe(self.network, self.layout, x, trusts=True)
         return last
 
     def slices(self, x: Inputs, numbers: int = 0) -> list[slice]:

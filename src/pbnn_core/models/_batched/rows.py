@@ -15,7 +15,8 @@ from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models._batched.layout import Layout
 from pbnn_core.models._batched.template import WorkingCopy
 
-_ACTIVATIONS, _FEWEST_ROWS, _MOST_ROWS, _PARTS = 2**21, 16, 4096, 8  # of the trial of a split
+# Of the trial of a split.
+_ACTIVATIONS, _FEWEST_ROWS, _USUAL_ROWS, _MOST_ROWS, _PARTS = 2**21, 16, 256, 4096, 8
 _PERTURBATION, _SHIFT = 0.01, 30
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase)
 
@@ -31,12 +32,16 @@ class Probe:
     """It runs a copy of the network that is then thrown away, in eval mode.
 
     ``x`` has so many ``rows``, and one copy makes ``width`` activations and so many ``outputs``
-    for each. An input that the network takes only as a whole counts as a single row.
+    for each. An input that the network takes only as a whole counts as a single row. If it
+    ``trusts`` the past, an earlier input of the same kind can show that the rows are independent.
     """
 
-    def __init__(self, network: BatchedNetwork, layout: Layout, x: Inputs) -> None:
+    def __init__(
+        self, network: BatchedNetwork, layout: Layout, x: Inputs, *, trusts: bool = False
+    ) -> None:
         self._network, self._layout, self._x, self.is_random = network, layout, x, False
         parts = inputs.leaves(x)
+        self._kind, self._trusts = tuple((part.ndim, part.dtype) for part in parts), trusts
         rows, *others = {len(p) if p.ndim and not inputs.is_sparse(p) else 0 for p in parts}
         self._is_whole = bool(others) or not rows or network.independent_rows is False
         if self._is_whole and network.independent_rows:
@@ -91,9 +96,11 @@ class Probe:
         ``squeeze()``; or 0 if there can be no parts."""
         if self._is_whole or self._is_mlp or self.rows == 1 or self._layout.loc.is_meta:
             return int(not self._is_whole)
+        if self._trusts and self._kind in self._network.fewest_rows:
+            return self._network.fewest_rows[self._kind]
         is_said = self._network.independent_rows
-        most = min(max(_ACTIVATIONS // self.width, _FEWEST_ROWS), _MOST_ROWS)
-        count = 2 if is_said else min(self.rows, most)
+        affordable = min(_ACTIVATIONS // self.width, max(self.rows // 8, _USUAL_ROWS), _MOST_ROWS)
+        count = 2 if is_said else min(self.rows, max(affordable, _FEWEST_ROWS))
         try:
             weights, whole = self._perturbed(self._first(count))
         except Exception:
@@ -120,7 +127,10 @@ class Probe:
             trials = (agrees(part) for part in parts)
         if not is_said and not (len(whole) == count and all(trials)):
             return 0
-        return 1 if agrees(order[:1], slice(0 if self.is_random else 1)) else 2
+        fewest = 1 if agrees(order[:1], slice(0 if self.is_random else 1)) else 2
+        if count >= _FEWEST_ROWS:
+            self._network.fewest_rows[self._kind] = fewest
+        return fewest
 
     def slices(self, size: int, rows: int | None = None) -> list[slice]:
         """Parts of about ``size`` rows that cover them all, or those of another such input."""
@@ -167,6 +177,8 @@ class Probe:
     def _means(self) -> Tensor:
         """The first member's, ``[P]``."""
         layout, (own, places) = self._layout, self._layout.places(0)
+        if layout.train_points:
+            return layout.loc.detach()[0]
         return layout.means_of_points(0).index_copy(0, places, layout.bayesian_means()[own])
 
     def _perturbed(self, x: Inputs) -> tuple[Tensor, Tensor]:
@@ -176,7 +188,7 @@ class Probe:
         noise = torch.empty_like(weights if layout.train_points else layout.loc)
         noise.uniform_(-_PERTURBATION, _PERTURBATION, generator=_random.generator(0, noise.device))
         if layout.train_points:
-            weights.add_(noise)
+            weights = noise.add_(weights)
         else:
             weights.index_add_(0, layout.index % len(weights), noise)
         if (output := self._run(weights, x)).isnan().any():  # a weight may have left its range

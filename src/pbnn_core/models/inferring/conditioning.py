@@ -115,7 +115,7 @@ def of_trained(
     check(model, data).forget()
     find = functools.partial(condition, model, data, seed, progress, **options)
     if model.inferred.get("family") in choices.PROBIT:
-        return find(validation=validation and validation.checked())
+        return find(validation=validation)
     if validation is None:
         if model.infers_noise and model.inferred.get("method") not in ("sampling", "held out"):
             return find(infers_noise=True)

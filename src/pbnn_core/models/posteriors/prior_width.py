@@ -29,12 +29,9 @@ _PULL = 2.0  # on the temperature's logarithm, which matters only if few rows ar
 class Judges:
     """A random sample of the rows that it is given."""
 
-    def __init__(self, data: Any) -> None:
-        positions, logits = (
-            data.first_output.shape[3:-1].numel(),
-            data.first_output[0, 0, 0].numel(),
-        )
-        self._share = min(_ROWS / positions, _LOGITS / logits) / data.size
+    def __init__(self, output: Tensor, rows: int) -> None:
+        positions, logits = output.shape[3:-1].numel(), output.shape[3:].numel()
+        self._share = min(_ROWS / positions, _LOGITS / logits) / rows
         self._stream, self.has_labels = _random.generator(0), False
         self.rows: dict[int, list[list[Tensor]]] = defaultdict(list)
 

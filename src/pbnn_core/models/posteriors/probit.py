@@ -77,7 +77,7 @@ class Probit(Laplace):
             "laplace_temperature", 1
         )
         layout.set_units(layout.units | {"unit": unit})  # as it was without any earlier posterior
-        jacobian, judges = Jacobian(model.batched_network, layout), Judges(validation or data)
+        jacobian, judges = Jacobian(model.batched_network, layout), Judges(data.first_output, (validation or data).size)
         curvatures = [scale.new_zeros(len(scale), len(scale)).double() for scale in scales]
         for member, f, _, counts, psi in self._rows(model, jacobian, data, progress):
             top, slope = _margin(f)
