@@ -81,7 +81,8 @@ def phrases():
 
     yield f"a regret of {glued(15, 'wheel-laplace-ensemble')} against"
     yield f"the greedy network's {glued(15, 'wheel-greedy')}."
-    yield f"it saves {glued(15, 'laplace-gain')} points"
+    yield f"rounds has {glued(15, 'wheel-random-20')}, and a linear agent {glued(15, 'wheel-linear')}."
+    yield f"the ensemble saves {glued(15, 'laplace-gain')} points"
     problems = table(15, "covertype*")["fBNN"].keys() - {"rank", "value"}
     yield f"On {WORDS[len(problems)]} bandit problems"
     regrets = [float(glued(15, f"value-{agent}")) for agent in ("fBNN", "PBNN", "Greedy")]

@@ -10,7 +10,7 @@
 
 # %% [markdown] tags=["finding"]
 # On the talk's six problems it turns out that exploring pays little: a network with no uncertainty at all does as well as the fBNN. On a problem that does
-# need it, the variational networks often get stuck, and a Laplace posterior on a few weights does far better.
+# need it, the variational networks often get stuck, and a Laplace posterior on a few weights does far better. So does playing at random in a fifth of the rounds, and a linear agent beats them all.
 
 # %% tags=["parameters", "hide-cell"]
 profile = "full"
@@ -408,12 +408,16 @@ if run.profile == "full":
     ]:
         saved = wheel["regret"][rival, easiest] - wheel["regret"][agent, easiest]
         assert report.confidence_interval(saved)[1] > 0
-    assert set(ranked[:4]) == {
-        "Linear",
+    with_draws = ["Laplace ensemble", "Laplace, one network"]
+    assert ranked[0] == "Linear" and set(ranked[1:5]) == {
         "Neural linear",
-        "Laplace ensemble",
-        "Laplace, one network",
+        "Random 20%",
+        *with_draws,
     }
+    for agent in with_draws:
+        saved = wheel["regret"]["Random 20%", hardest] - wheel["regret"][agent, hardest]
+        _, low, high = report.confidence_interval(saved)
+        assert low < 0 < high
     assert hard["exploration"]["Laplace ensemble"] < hard["exploration"]["Laplace, one network"]
     assert hard["regret"]["Laplace, no draws"] > hard["regret"]["Greedy"] - 10
     both = by_agent["regret"].mean().unstack()
@@ -424,10 +428,8 @@ if run.profile == "full":
 # {glue:text}`found-greedy`. Its regret is {glue:text}`wheel-laplace-ensemble`, against {glue:text}`wheel-greedy`. The gain comes from its draws: the same networks playing their mean have
 # {glue:text}`wheel-laplace-no-draws`. On the easy wheel it also explores to better effect than chance does. On the hard one *Random 20%* has {glue:text}`wheel-random-20`, and our trials cannot tell the two apart.
 #
-# **It is not the best agent, though.** The plain linear one has {glue:text}`wheel-linear`, and the neural linear one is in the same group. So is a single Laplace network, which explores more than the
-# average of three, and has {glue:text}`wheel-laplace-one-network`. What these four share is a Gaussian with a full covariance,
-# computed from the data. That is no guarantee: the GP has one too, and on the hard wheel it often gets stuck. A few stuck trials decide these means, so thirty trials cannot
-# tell whether averaging costs anything here.
+# **It is not the best agent, though.** The plain linear one has {glue:text}`wheel-linear`. Then come the neural linear agent, *Random 20%* and the two Laplace agents: a single network explores more than the
+# average of three, and has {glue:text}`wheel-laplace-one-network`. A few stuck trials decide these means, so thirty trials cannot rank them.
 #
 # **The variational networks explore too little, or in the wrong places.** The PBNN and the fBNN do improve on greedy play, clearly so on the easy wheel. But at both radii they, BBB and Alpha have more regret on average than playing at random in 5% of the rounds. In many trials they stay with the safe
 # arm for good, as the greedy network does. Our guess is that this is the narrow band of the last chapter. Longer training widened that band, so these agents may do better on the source's schedule.
