@@ -81,7 +81,9 @@ def phrases():
 
     yield f"a regret of {glued(15, 'wheel-laplace-ensemble')} against"
     yield f"the greedy network's {glued(15, 'wheel-greedy')}."
-    yield f"rounds has {glued(15, 'wheel-random-20')}, and a linear agent {glued(15, 'wheel-linear')}."
+    share = quoted(15, r"\*Random (\d+%)\* has")
+    yield f"in {share} of the rounds has {glued(15, 'wheel-random-20')},"
+    yield f"a linear agent {glued(15, 'wheel-linear')}."
     yield f"the ensemble saves {glued(15, 'laplace-gain')} points"
     problems = table(15, "covertype*")["fBNN"].keys() - {"rank", "value"}
     yield f"On {WORDS[len(problems)]} bandit problems"

@@ -16,6 +16,8 @@ _OTHERS = 8  # members whose disagreement is looked at
 # Weak priors on the logarithms of the changes, which matter only when few rows are held out.
 _PULL_ON_TEMPERATURE, _PULL_ON_NOISE = 2.0, 0.05
 _SHRINK, _MOST_SHRINKS = 0.2, 5  # of a posterior's variance, while it harms the held-out rows
+# A search that starts on a steep slope can stop far off. Shorter ones then go on until it is flat.
+_REACHES, _FLAT = (20, *[2] * 12), 0.05
 _HARM = 0.005  # nats a row
 
 
@@ -96,9 +98,13 @@ class Likeliest:
         sizes = held.by_team(torch.ones(model.members, 1))
         self._start = held.by_team(self._joined(self._free)) / sizes
         found = np.zeros(self._start.numel())
-        if self._free:
-            bounds, options = [(-20, 20)] * len(found), {"maxiter": 100, "gtol": 0.002}
-            found = minimize(self._loss, found, jac=True, bounds=bounds, options=options).x
+        options = {"maxiter": 100, "gtol": 0.002}
+        for reach in _REACHES if self._free else ():
+            bounds = [(each - reach, each + reach) for each in found]
+            result = minimize(self._loss, found, jac=True, bounds=bounds, options=options)
+            found = result.x
+            if np.abs(result.jac).max() < _FLAT * held.rows.max():
+                break
         self._loss(found)
 
     def _joined(self, tensors: list[Any]) -> Tensor:

@@ -14,10 +14,12 @@ from pbnn_core.models.batches import Batches, LoaderBatches
 from pbnn_core.models.ensemble import Ensemble
 from pbnn_core.models.inferring import calibration, choices, held_out, importance, scales
 from pbnn_core.models.inferring.held_out import HeldOut
+from pbnn_core.models.inferring.pilot import Pilot
 from pbnn_core.models.posteriors import curvature, laplace
 from pbnn_core.models.posteriors.conditioned import Conditioned
 
 _NOISE_ROUNDS = 4
+_FEW_WEIGHTS, _CONFIRMED = 0.5, 0.7  # for each target; of the pilot's noise
 _TRIAL_ROWS, _PART = 3, 256  # rows
 _WIDEST_HEAD = 4096  # inputs of a last layer whose covariance is affordable
 
@@ -176,6 +178,7 @@ def _infer_noise(model: Ensemble, posterior: Conditioned, data: Batches, seed: i
     rows, factor = _judging(model, data, seed)
     scales.start_noise(model, data)
     calibration.Likeliest(model, rows, rows.outputs(model)).apply(model)
+    _check_not_memorised(model, data)
     log_std, rough = (
         model.likelihood.noise_parameter,
         laplace.approximation(model, posterior.inclusion),
@@ -190,6 +193,21 @@ def _infer_noise(model: Ensemble, posterior: Conditioned, data: Batches, seed: i
         stds = rough.invert(model, [H * share for H, share in zip(curvatures, left, strict=True)])
         left = (1 - rough.determined(stds) / targets).clamp_min(0.1 / targets)
     log_std -= left.log()[:, None] / 2
+
+
+def _check_not_memorised(model: Ensemble, data: Batches) -> None:
+    """Its rows cannot tell whether a large network has learned a function or their noise. So its
+    residuals count only if a Gaussian process, which does not memorise, leaves about as much."""
+    log_scale, (x, y) = model.likelihood.noise_parameter, data.samples_by_member()[0]
+    if log_scale is None or model.weight_layout.size <= _FEW_WEIGHTS * y.numel():
+        return
+    pilot = Pilot(x, y.reshape(-1, log_scale.shape[1]).double())
+    confirmed = pilot.fit(pilot.y)[1] * pilot.y.std(0, correction=0)
+    if (log_scale[0].exp() < _CONFIRMED * confirmed).any():
+        raise ValueError(
+            "the network may have memorised these rows, so they cannot tell the noise: pass "
+            "validation= with rows that it was not trained on, or give the likelihood its noise"
+        )
 
 
 def move_to_the_exact_mode(model: Ensemble, data: Batches) -> None:

@@ -45,7 +45,8 @@ class Probit(Laplace):
         def margin(output: Tensor) -> list[Tensor]:
             if is_binary:
                 return [torch.full_like(output, 0.5**0.5)]
-            slope = _margin(widened(output))[1]
+            unit = jacobian.layout.units.get("unit", torch.ones(1, 1)).to(output.device)
+            slope = _margin(widened(output) / unit[:, None])[1]  # the same at any temperature
             return [slope / slope.norm(dim=-1, keepdim=True)]
 
         for rows, output, gradients in jacobian(x, directions=margin):
@@ -77,7 +78,10 @@ class Probit(Laplace):
             "laplace_temperature", 1
         )
         layout.set_units(layout.units | {"unit": unit})  # as it was without any earlier posterior
-        jacobian, judges = Jacobian(model.batched_network, layout), Judges(data.first_output, (validation or data).size)
+        jacobian, judges = (
+            Jacobian(model.batched_network, layout),
+            Judges(data.first_output, (validation or data).size),
+        )
         curvatures = [scale.new_zeros(len(scale), len(scale)).double() for scale in scales]
         for member, f, _, counts, psi in self._rows(model, jacobian, data, progress):
             top, slope = _margin(f)
