@@ -10,7 +10,7 @@ import pbnn_core as pb
 from pbnn_core import metrics
 from pbnn_core.models.inferring import held_out
 from pbnn_core.tabular import _rows
-from pbnn_core.tabular._encoding import is_outlier
+from pbnn_core.tabular._encoding import jumps
 
 SMALL = {"steps": 200, "members": 4, "hidden": (16,), "random_state": 0}
 pytestmark = pytest.mark.filterwarnings("ignore:.*unlike the training rows")
@@ -30,9 +30,32 @@ def test_codes_among_the_inputs_and_slips_among_the_targets_do_no_harm(rng):
     assert model.score(X[120:], y[120:]) > 0.98
 
 
+def customers(rng, rows, size):
+    X = pd.DataFrame({"kind": np.where(rng.random(rows) < 0.03, "firm", "person")})
+    X["visits"], is_large = rng.normal(size=rows), (X["kind"] == "firm").to_numpy()
+    y = np.where(is_large, size, 30 + 3 * X["visits"]) + rng.normal(size=rows)
+    return X, y, is_large
+
+
+@pytest.mark.parametrize("size", [10_000, -100_000])
+def test_large_targets_that_a_column_explains_are_learned_beside_a_slip(rng, size):
+    (X, y, is_large), (new_X, new_y, large) = (customers(rng, 600, size) for _ in range(2))
+    y[is_large.argmin()] = size  # the same number, in a row where nothing explains it
+    with pytest.warns(UserWarning, match="1 of 600 rows are left out"):
+        found = pb.PBNNRegressor(**SMALL | {"steps": 400}).fit(X, y).predict(new_X)
+    assert found[large].mean() == pytest.approx(size, rel=0.1)
+    assert np.sqrt(np.mean((found - new_y)[~large] ** 2)) < 2  # the noise is 1, the signal 3
+
+
+def test_many_large_targets_count_even_if_nothing_explains_them(rng):
+    X, y, is_large = customers(rng, 1000, 10_000)
+    model = pb.PBNNRegressor(members=4, fraction=0, random_state=0).fit(X[["visits"]], y)
+    assert model.predict(X[["visits"]]).mean() == pytest.approx(y.mean(), rel=0.2)
+
+
 def test_neither_a_heavy_tail_nor_a_rare_flag_is_outlier(rng):
     for values in (rng.lognormal(0, 3, 1000), np.arange(100) == 0, rng.pareto(1, 1000)):
-        assert not is_outlier(values.astype(float)).any()
+        assert not jumps(values.astype(float)).any()
 
 
 def test_numbers_as_column_names_are_matched(rng):

@@ -83,6 +83,12 @@ def test_an_identifier_draws_a_warning():
         pb.PBNNRegressor(**TINY).fit(pd.DataFrame({"id": list(map(str, range(30)))}), range(30))
 
 
+def test_measurements_as_text_are_refused():
+    X = pd.DataFrame({"size": np.linspace(0, 1, 30).astype(str)})
+    with pytest.raises(ValueError, match="column 'size' holds numbers as text"):
+        pb.PBNNRegressor(**TINY).fit(X, range(30))
+
+
 @pytest.mark.parametrize(("shift", "scale"), [(0, 1e-30), (1e12, 1e3), (0, 1e100)])
 def test_results_follow_the_targets_units(shift, scale):
     X, y = table(100)
@@ -104,6 +110,28 @@ def test_several_targets_each_get_their_own_noise():
     np.testing.assert_allclose(mean[:, 2], 5, rtol=1e-5)
     assert model.predict_interval(X[:7]).shape == (7, 3, 2)
     assert model.predict_distribution(X[:7]).log_prob(np.ones((7, 3))).shape == (7,)
+
+
+@pytest.mark.parametrize("correlation", [0.9, -0.6])
+def test_several_targets_share_their_correlated_noise(correlation):
+    rng = np.random.default_rng(0)
+    X, noise = (
+        rng.normal(size=(1200, 2)),
+        stats.multivariate_normal(cov=[[1, correlation], [correlation, 1]]),
+    )
+    errors = noise.rvs(1200, random_state=rng)
+    y = X @ [[1, 2], [-1, 0.5]] + errors
+    pred = pb.PBNNRegressor(**SMALL).fit(X[:600], y[:600]).predict_distribution(X[600:])
+    draws = pred.sample(100, seed=0)
+    assert (draws - pred.mean).flatten(0, 1).T.corrcoef()[0, 1] == pytest.approx(
+        correlation, abs=0.07
+    )
+    assert stats.kstest(pred.cdf(draws[0])[:, 1], "uniform").pvalue > 1e-3
+    below = (draws.sum(-1).numpy() < y[600:].sum(-1)).mean(0)
+    assert (np.abs(below - 0.5) < 0.45).mean() == pytest.approx(0.9, abs=0.04)
+    assert pred.log_prob(y[600:]).mean() == pytest.approx(
+        noise.logpdf(errors[600:]).mean(), abs=0.1
+    )
 
 
 @pytest.mark.parametrize("noise", [stats.norm(), stats.lognorm(1), stats.t(1.5)])

@@ -22,7 +22,8 @@ def test_the_posterior_widens_a_gap_and_not_the_data():
     x = rng.uniform(1, 3, 200) * rng.choice([-1, 1], 200)
     model = pb.PBNNRegressor(**SMALL).fit(x[:, None], np.sin(2.5 * x) + rng.normal(0, 0.1, 200))
     at = np.array([[-2.0], [2.0], [0.0]])
-    ratios = model.predict_distribution(at).std / model.predict_distribution(at, laplace=False).std
+    stds = [model.predict_distribution(at, laplace=on, gaps=False).std for on in (True, False)]
+    ratios = stds[0] / stds[1]
     assert ratios[:2].max() < 1.15 and ratios[2] > 1.5
 
 

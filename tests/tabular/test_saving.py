@@ -24,7 +24,7 @@ def fit(name):
 
 @pytest.mark.parametrize("name", TARGETS)
 @pytest.mark.parametrize(
-    ("version", "inference"), [(1, "mean_field"), (3, "laplace"), (4, "laplace")]
+    ("version", "inference"), [(1, "mean_field"), (3, "laplace"), (4, "laplace"), (5, "laplace")]
 )
 def test_a_file_of_each_version_opens_whole(name, version, inference):
     model = pb.load(FORMATS / f"{name}_v{version}.safetensors")

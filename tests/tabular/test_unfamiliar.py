@@ -105,3 +105,19 @@ def test_the_classifier_grows_less_sure_far_from_the_data():
         usual, far = (model.predict_proba(factor * X[300:]).max(1) for factor in (1, 10))
     assert roc_auc_score([1] * 300 + [0] * 300, np.concatenate([usual, far])) > 0.9
     assert np.median(far) < 0.6 < 0.95 < np.median(usual)
+
+
+@pytest.mark.filterwarnings("ignore:.*unlike the training rows")
+def test_a_rare_class_stays_rare_in_unfamiliar_rows():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"risk": rng.normal(size=3000), "shop": rng.choice(list("abcde"), 3000)})
+    y = rng.random(3000) < 1 / (1 + np.exp(4.5 - 1.5 * X["risk"]))
+    model = pb.PBNNClassifier(**SMALL).fit(X, y)
+
+    def chance(**changes):
+        return model.predict_proba(X.assign(**changes))[:, 1].mean()
+
+    assert chance(shop="f") == pytest.approx(chance(), rel=0.15)
+    assert chance(shop="f", risk=-3.0) < y.mean() / 10
+    assert chance(risk=-5.0) < y.mean() / 4 and chance(risk=-12.0) < y.mean()
+    assert chance(risk=1e6) == pytest.approx(y.mean(), rel=0.1)

@@ -24,7 +24,7 @@ from pbnn_core.models.predictive import Predictive
 from pbnn_core.models.training import early_stopping, langevin
 from pbnn_core.models.training.fit import fit
 from pbnn_core.runs._profile import device_named
-from pbnn_core.tabular import _columns, _encoding, _prediction, _rows, _saving, _targets
+from pbnn_core.tabular import _columns, _effects, _encoding, _prediction, _rows, _saving, _targets
 from pbnn_core.tabular._calibration import CalibratedMixture
 
 
@@ -52,7 +52,9 @@ class Estimator(BaseEstimator):
         tags.target_tags.multi_output = isinstance(self, RegressorMixin)
         return tags
 
-    def predict_distribution(self, X: Any, *, laplace: bool = True) -> Predictive:
+    def predict_distribution(
+        self, X: Any, *, laplace: bool = True, gaps: bool = True
+    ) -> Predictive:
         """The calibrated :class:`~pbnn_core.Predictive` for the rows of ``X``, in float64.
 
         It is in the units of ``y``; for a classifier, class ``i`` is ``classes_[i]``. Its
@@ -61,7 +63,8 @@ class Estimator(BaseEstimator):
         :meth:`unfamiliar`, their predictions are widened, and there is one warning.
 
         ``laplace=False`` leaves out the Laplace posterior. That is several times faster, and gives
-        just what ``fraction=0`` would have, with no second fit.
+        just what ``fraction=0`` would have, with no second fit. ``gaps=False`` leaves out
+        a regressor's :ref:`allowance for gaps <gap-allowance>`.
         """
         table, cells, novelty = self._read(X)
         if (flagged := novelty >= 1).any():
@@ -74,8 +77,10 @@ class Estimator(BaseEstimator):
                 f"trust their predictions less: {'; '.join(examples)}. unfamiliar(X) lists them all"
             )
             warnings.warn(message, _columns.UnfamiliarRowsWarning, stacklevel=3)
-        kind = _prediction.Numbers if is_regressor(self) else _prediction.Classes
-        return kind(self.model_, self._learned, self.samples, laplace).predictive(cells, novelty)
+        arguments = self.model_, self._learned, self.samples, laplace
+        if is_regressor(self):
+            return _prediction.Numbers(*arguments, gaps=gaps).predictive(cells, novelty)
+        return _prediction.Classes(*arguments).predictive(cells, novelty)
 
     def unfamiliar(self, X: Any) -> pd.DataFrame:
         """For each row of ``X``, whether it is ``unfamiliar``, and the ``reason``.
@@ -133,11 +138,18 @@ class Estimator(BaseEstimator):
         groups = None if groups is None else _rows.numbered_groups(groups, len(y))
         index, weights, repeats = _rows.distinct(table, y, weights, groups)
         table, y, groups = table.iloc[index], y[index], None if groups is None else groups[index]
-        learned["columns"] = columns = _encoding.learn(table, repeats)
-        x = _encoding.encode(_columns.read(table, columns), columns)
+        columns = _encoding.learn(table, repeats, extrapolates=is_regressor(self))
+        cells = _columns.read(table, columns)
         if is_regressor(self):
+            kept = ~_targets.slips(cells, columns, y, weights, index)
+            cells, y, weights = cells[kept], y[kept], weights[kept]
+            groups, x = None if groups is None else groups[kept], _encoding.encode(cells, columns)
             y, scale = _targets.learn(y, x, _random.derive(seed, "counts"))
-            learned |= scale
+            learned |= scale | {"gap_factor": _prediction.GAP_FACTOR}
+        else:
+            learned["base_rates"] = np.bincount(y, weights) / weights.sum()
+        numbers = y if is_regressor(self) else np.eye(learned["outputs"], dtype=bool)[y]
+        x, learned["columns"] = _effects.learn(cells, columns, numbers, weights, groups)
 
         dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
         model: Any = self._build(learned).to(device_named(self.device), dtype)
@@ -147,6 +159,7 @@ class Estimator(BaseEstimator):
             fit(model, x, y, weights=weights, seed=seed, progress=self.progress, **options)
         if is_regressor(self):
             learned |= model.likelihood.found
+            learned["correlation"] = model.likelihood.correlation(model, x, y, weights)
         else:  # the model's outputs come at the temperature that suits its posterior
             without = {"temperature": 1 / model.inferred.get("laplace_temperature", 1)}
             learned |= {"calibration": without, "laplace": {"temperature": 1, "doubt": 1}}

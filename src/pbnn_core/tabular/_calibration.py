@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pbnn_core.models.ensemble import Ensemble
 from pbnn_core.models.inferring.calibration import Calibration
-from pbnn_core.models.inferring.held_out import HeldOut
+from pbnn_core.models.inferring.held_out import MOST_ROWS, HeldOut
 from pbnn_core.models.predictive import DRAWS
 from pbnn_core.tabular._mixture import Mixture, MixtureNoise, calibrated, scale_disagreement
 from pbnn_core.tabular._prediction import outputs
@@ -67,6 +67,18 @@ class CalibratedMixture(MixtureNoise, Calibration):
         pairs = zip(targets, fits[df], strict=True)
         each = [(t.least, t.share, *t.covering(df, likeliest)) for t, (_, likeliest) in pairs]
         self.found["laplace" if with_laplace else "calibration"] = _settings(df, each)
+
+    def correlation(self, model: Ensemble, x: Any, z: Any, weights: np.ndarray) -> np.ndarray:
+        """Of the targets' scores in the copula, on some of the training rows."""
+        some, like = slice(None, None, len(z) // MOST_ROWS + 1), model.weight_layout.loc
+        if z.shape[1] == 1:
+            return np.eye(1)
+        output = outputs(model.eval(), like.new_tensor(x[some]), self.samples, self.seed)
+        mixture = calibrated(self.found["calibration"]).distribution(output)
+        scores = mixture.scores(like.new_tensor(z[some])).mean(DRAWS).double().cpu().numpy()
+        covariance = np.cov(scores.T, aweights=weights[some])
+        covariance += np.diag(covariance.diagonal() / len(scores) + 1e-9)  # it must have an inverse
+        return covariance / np.sqrt(np.outer(*[covariance.diagonal()] * 2))
 
     def directions(self, output: Tensor) -> Iterator[Tensor]:
         """Only the outputs that set a prediction's location are linearised."""

@@ -112,6 +112,16 @@ def novelty(cells: np.ndarray, columns: list[Column]) -> np.ndarray:
     return result
 
 
+def distance(values: np.ndarray, spec: Column) -> np.ndarray:
+    """How many stds, up to one, each value lies within a gap or beyond the training range."""
+    if "gaps" not in spec:
+        return np.zeros(values.shape)
+    (lowest, highest), (low, high) = spec["range"], np.transpose(spec["gaps"])[..., None]
+    inside = np.minimum(values - low, high - values).max(0)
+    found = np.maximum(inside, np.maximum(lowest - values, values - highest))
+    return np.fmax(found, 0).clip(max=spec["scale"]) / spec["scale"]
+
+
 def reasons(column: pd.Series, spec: Column) -> Iterator[str]:
     """Why each of these cells is unfamiliar."""
     why = "a category not seen in training"

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from pbnn_core.models._batched.layout import Layout
 from pbnn_core.models.priors import SparseInputs
-from pbnn_core.tabular._columns import Column, as_numbers, as_text, kind_of
+from pbnn_core.tabular._columns import Column, as_numbers, as_text, distance, kind_of
 
 #: How many ordinary values of each column are kept, to stand in for an unfamiliar one.
 STAND_INS = 8
-_MOST_CATEGORIES, _MOST_GAPS = 100, 8  # of a column
+_FEW_LEVELS, _COMMON_SHARE = 100, 0.02  # beyond so many levels, only common ones get an indicator
+_MOST_GAPS = 8  # of a column
 _MOST_RAMPS = 128  # in the whole table
 _RAMP_HEIGHT = 1.2
 _SPIKE_ROWS = 20  # a value that occurs so often may have an effect of its own
@@ -28,14 +29,14 @@ _GAP_VARIANCE = 30  # over the mean square of the weights of a column's ramps
 _PRIOR_WIDTHS = (3, 0.0003)  # of the first member's prior variance, and of the last one's
 
 
-def is_outlier(values: np.ndarray) -> np.ndarray:
-    """Codes such as -9999, and slips of the hand: a minority that lies over 50 times further
-    from the median than all the other values do. A heavy tail has no such jump."""
+def jumps(values: np.ndarray) -> np.ndarray:
+    """For each value, how many jumps part it from the bulk. Beyond one lies a minority that is over
+    50 times further from the median than all the rest, as codes like -9999 and slips of the hand
+    are. A heavy tail has no such jump."""
     distances = np.abs(values / 2 - np.median(values / 2))  # halving keeps them finite
     ordered = np.sort(distances[distances > 0])
     outer = ordered[max(3 * len(ordered) // 4 - 1, 4) :]
-    jumps = np.flatnonzero(outer[1:] / 50 > outer[:-1])
-    return distances > (outer[jumps[0]] if len(jumps) else np.inf)
+    return outer[:-1][outer[1:] / 50 > outer[:-1]].searchsorted(distances)
 
 
 def winsorised_moments(values: np.ndarray) -> tuple[float, float]:
@@ -47,8 +48,12 @@ def winsorised_moments(values: np.ndarray) -> tuple[float, float]:
     return float(values.mean() * size), float(values.std() * size if np.ptp(values) else 0)
 
 
-def learn(table: pd.DataFrame, repeats: np.ndarray) -> list[Column]:
-    """``repeats`` says how many rows each of ``table`` stands for."""
+def learn(table: pd.DataFrame, repeats: np.ndarray, *, extrapolates: bool) -> list[Column]:
+    """``repeats`` says how many rows each of ``table`` stands for.
+
+    A classifier does not extrapolate: its numbers stop at the ends of their range, and have no
+    distance. Doubt about a logit would draw even the rarest class towards equal chances.
+    """
     graded = sum(kind_of(column) != "text" and column.nunique() > 2 for _, column in table.items())
     ramps = min(max(int(math.sqrt(len(table)) / 5), 3), 32, _MOST_RAMPS // max(graded, 1))
     columns, rng = [], np.random.default_rng(0)
@@ -57,36 +62,43 @@ def learn(table: pd.DataFrame, repeats: np.ndarray) -> list[Column]:
         levels = rng.permutation((np.arange(STAND_INS) + 0.5) / STAND_INS)
         spec: Column = {"kind": kind_of(column), "missing": bool(column.isna().any())}
         if spec["kind"] == "text":
-            spec |= _learn_text(column, repeats, levels)
+            spec |= _learn_text(column, repeats) | {"ranks": levels}
         elif column.isna().all():
             spec |= {"missing": False, "centre": 0.0, "scale": 0.0, "stand_ins": [0.0] * STAND_INS}
         else:
             spec |= _learn_numbers(column.dropna(), spec["kind"], ramps, levels)
+        if not extrapolates and spec.pop("gaps", None):
+            spec["limits"] = spec["range"]
         columns.append(spec)
     return columns
 
 
-def _learn_text(column: pd.Series, repeats: np.ndarray, levels: np.ndarray) -> Column:
+def _learn_text(column: pd.Series, repeats: np.ndarray) -> Column:
     counts = pd.Series(repeats).groupby(as_text(column).to_numpy()).sum()
     counts = counts.sort_values(ascending=False, kind="stable")
-    # A value seen once says nothing about other rows, so it gets no input of its own.
-    kept = counts[counts > 1].index[:_MOST_CATEGORIES].tolist()
-    if len(counts) > 20 and counts[kept].sum() < counts.sum() / 2:
+    recurring = counts[counts > 1]  # a value seen once cannot show whether its effect repeats
+    is_common = (recurring >= _COMMON_SHARE * counts.sum()) | (len(recurring) <= _FEW_LEVELS)
+    kept, has_effects = recurring.index[is_common].tolist(), not is_common.all()
+    # Where many values occur once, a new one is no surprise.
+    identifier = bool((counts == 1).sum() > max(counts.sum() / 5, 5))
+    rare = [] if identifier and not has_effects else counts.index[len(kept) :].tolist()
+    if len(counts) > 20 and recurring.sum() < counts.sum() / 2:
+        if (pd.to_numeric(counts.index, errors="coerce") % 1 > 0).mean() > 0.5:
+            raise ValueError(
+                f"column {column.name!r} holds numbers as text, such as {counts.index[0]!r}; "
+                "convert it with pandas.to_numeric, or drop it if it is an identifier"
+            )
         warnings.warn(
-            f"column {column.name!r} is text with {len(counts)} distinct values, most of them "
-            "too rare to use; drop it if it is an identifier, or convert it to numbers",
+            f"column {column.name!r} is text with {len(counts)} distinct values, most of them in "
+            "one row only; drop it if it is an identifier, or convert it to numbers",
             stacklevel=2,
         )
-    # Where many values occur once, a new one is no surprise, and none needs to be remembered.
-    identifier = bool((counts == 1).sum() > max(counts.sum() / 5, 5))
-    rare = [] if identifier else counts.index[len(kept) :].tolist()
-    stand_ins = counts.cumsum().to_numpy().searchsorted(levels * counts.sum()).tolist()
-    return {"categories": kept, "rare": rare, "identifier": identifier, "stand_ins": stand_ins}
+    return {"categories": kept, "rare": rare, "identifier": identifier, "has_effects": has_effects}
 
 
 def _learn_numbers(column: pd.Series, kind: str, ramps: int, levels: np.ndarray) -> Column:
     values = as_numbers(column, kind)
-    inliers = values[~is_outlier(values)]
+    inliers = values[jumps(values) == 0]
     centre, scale = winsorised_moments(inliers)
     distinct, counts = np.unique(values, return_counts=True)
     spec = {"centre": centre, "scale": scale, "range": distinct[[0, -1]].tolist()}
@@ -122,21 +134,21 @@ def _inputs(values: np.ndarray, spec: Column) -> Iterator[tuple[str, np.ndarray]
     blank = np.isnan(values)[None]
     if spec["kind"] == "text":
         yield "category", values == np.arange(len(spec["categories"]))[:, None]
+        if "effects" in spec:  # its last row serves every value that is not a rare level
+            rare = np.fmax(values - len(spec["categories"]), -1).astype(int)
+            yield "effect", _tempered(np.asarray(spec["effects"])[rare].T)
     elif spec["scale"]:
         values = np.where(blank, spec["centre"], values)
+        limited = values.clip(*spec.get("limits", (-np.inf, np.inf)))
         with np.errstate(over="ignore"):
-            z = np.nan_to_num((values - spec["centre"]) / spec["scale"])
-        inner = z.clip(-_LINEAR_RANGE, _LINEAR_RANGE)
-        yield "value", inner + np.arcsinh(z - inner)
+            z = np.nan_to_num((limited - spec["centre"]) / spec["scale"])
+        yield "value", _tempered(z)
         # A ramp rises between two neighbouring quantiles. Together they add up to the rank.
         knots = np.array(spec.get("knots", []))[:, None]
         low, high = knots[:-1], knots[1:]
         yield "ramp", ((values.clip(low, high) - low) / (high - low) - 0.5) * _RAMP_HEIGHT
-        if "gaps" in spec:  # how far the value is from all training values, up to one std
-            (lowest, highest), (low, high) = spec["range"], np.transpose(spec["gaps"])[..., None]
-            inside = np.minimum(values - low, high - values).max(0)
-            distance = np.maximum(inside, np.maximum(lowest - values, values - highest))
-            yield "distance", ~blank * distance.clip(0, spec["scale"]) / spec["scale"]
+        if "gaps" in spec:
+            yield "distance", ~blank * distance(values, spec)
         spikes = (np.array(spec.get("spikes", [])) - spec["centre"]) / spec["scale"]
         yield "spike", (np.abs(z - spikes[:, None]) < _SAME) & ~blank
         for period in spec.get("periods", []):
@@ -144,6 +156,11 @@ def _inputs(values: np.ndarray, spec: Column) -> Iterator[tuple[str, np.ndarray]
             yield "wave", np.concatenate([np.sin(angles), np.cos(angles)])
     if spec["missing"]:
         yield "blank", blank
+
+
+def _tempered(z: np.ndarray) -> np.ndarray:
+    inner = z.clip(-_LINEAR_RANGE, _LINEAR_RANGE)
+    return inner + np.arcsinh(z - inner)
 
 
 class TablePrior(SparseInputs):
@@ -169,10 +186,10 @@ class TablePrior(SparseInputs):
         """
         widths = torch.ones_like(layout.loc)
         squares = layout.split(layout.loc.detach())["0.weight"].square().mean(1, keepdim=True)
-        for distance in np.flatnonzero(self.roles == "distance"):
-            value = np.flatnonzero(self.roles[:distance] == "value")[-1]
-            ramps = squares[..., value + 1 : distance].sum(-1)
+        for place in np.flatnonzero(self.roles == "distance"):
+            value = np.flatnonzero(self.roles[:place] == "value")[-1]
+            ramps = squares[..., value + 1 : place].sum(-1)
             variance = _GAP_VARIANCE * ramps + squares[..., value] + 1e-8
-            layout.split(widths)["0.weight"][..., distance] = variance / self.std**2
+            layout.split(widths)["0.weight"][..., place] = variance / self.std**2
         factors = widths.new_tensor(np.geomspace(*_PRIOR_WIDTHS, layout.members))
         return layout.gather(widths * factors[:, None])

@@ -1,7 +1,6 @@
 """The scikit-learn estimators."""
 
 import os
-import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +10,7 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from pbnn_core.tabular import _encoding, _rows, _saving
+from pbnn_core.tabular import _rows, _saving
 from pbnn_core.tabular._base import Estimator
 from pbnn_core.tabular._mixture import OUTPUTS
 
@@ -25,6 +24,8 @@ class PBNNRegressor(RegressorMixin, Estimator):
 
     If no training target is negative, no mean, interval or draw is. Whole numbers that start at 0
     or 1 are taken for counts: intervals and draws are whole, and ``log_prob`` is a probability's.
+    The noise of several targets has one correlation for all rows. A few targets that are over 50
+    times further out than the rest, and that no column explains, are left out with a warning.
 
     Args:
         fraction: The share of each network's weights that is Bayesian. A Laplace posterior takes
@@ -72,15 +73,8 @@ class PBNNRegressor(RegressorMixin, Estimator):
             raise ValueError("PBNNRegressor requires y to be passed, but the target y is None")
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         columns, weights = y.reshape(len(y), -1), _rows.checked_weights(sample_weight, len(y))
-        is_slip = np.any([_is_slip(column, weights) for column in columns.T], 0)
-        if is_slip.any():
-            warnings.warn(
-                f"{is_slip.sum():,} of {len(y):,} rows are left out, since their targets are out "
-                f"of all proportion to the rest: y is {y[is_slip][0]} in row {is_slip.argmax()}",
-                stacklevel=2,
-            )
         outputs = OUTPUTS * columns.shape[1]
-        return self._fit(X, columns, weights * ~is_slip, groups, outputs=outputs, flat=y.ndim == 1)
+        return self._fit(X, columns, weights, groups, outputs=outputs, flat=y.ndim == 1)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean, shaped like ``y``; with ``return_std``, also the total std."""
@@ -93,19 +87,12 @@ class PBNNRegressor(RegressorMixin, Estimator):
         return torch.stack(self.predict_distribution(X).interval(coverage), -1).cpu().numpy()
 
 
-def _is_slip(y: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Outliers, unless there are so many that they are better taken for a second mode."""
-    distinct = np.unique(y[weights > 0])  # so that a row given twice is the same as a weight of 2
-    is_outlier = np.isin(y, distinct[_encoding.is_outlier(distinct)])
-    return is_outlier & (weights[is_outlier].sum() <= 0.05 * weights.sum())
-
-
 class PBNNClassifier(ClassifierMixin, Estimator):
     """The counterpart of :class:`PBNNRegressor` for class labels, with the same arguments.
 
-    Its probabilities are calibrated by one temperature, fitted on held-out rows. They are
-    drawn towards equal chances for :meth:`unfamiliar` rows, the more the further these are from
-    the training rows.
+    Its probabilities are calibrated by one temperature, fitted on held-out rows. For a new
+    category or a new blank they are averaged over ordinary values. For a number far outside the
+    training range they are drawn towards the classes' shares of the training rows.
 
     By default it adds no layer, and takes at most 1,000 steps and one for every 100 rows.
 

@@ -12,6 +12,7 @@ from pbnn_core.models.likelihoods import Likelihood, StudentTWithCDF
 
 OUTPUTS = 9  # of a network for each target: the m, s and logit of pi of three components
 _OFFSET = 0.5
+_RAREST = 1e-4  # so that one huge error cannot rule a correlation
 
 
 class Mixture(Distribution):
@@ -43,6 +44,30 @@ class Mixture(Distribution):
     def sample(self, sample_shape: Any = ()) -> Tensor:
         chosen = Categorical(logits=self.log_pi.movedim(0, -1)).sample()
         return self.t.sample().gather(0, chosen[None])[0]
+
+    def scores(self, value: Tensor) -> Tensor:
+        """The standard Gaussian values with the same cdf. Several targets are joined by a *Gaussian
+        copula*: each keeps its own distribution, and their scores are correlated."""
+        return torch.special.ndtri(self.cdf(value).clamp(_RAREST, 1 - _RAREST))
+
+    def log_copula(self, value: Tensor, correlation: Tensor) -> Tensor | float:
+        """Each target's share of what that correlation adds to the log-density."""
+        if len(correlation) == 1:
+            return 0.0
+        scores, root = self.scores(value), torch.linalg.cholesky(correlation)
+        return (scores**2 - (scores @ root.inverse().T) ** 2) / 2 - root.diagonal().log()
+
+    def sample_together(self, correlation: Tensor) -> Tensor:
+        if len(correlation) == 1:
+            return self.sample()
+        mean = self.mean
+        levels = torch.special.ndtr(torch.randn_like(mean) @ torch.linalg.cholesky(correlation).T)
+        # Bisection for the quantiles, which Cantelli's inequality puts within a step of the mean.
+        value, step = mean, self.stddev * (torch.logit(levels, 1e-12).abs() / 2).exp()
+        for _ in range(24):
+            step = step / 2
+            value = value + step.where(self.cdf(value) < levels, -step)
+        return value
 
 
 class MixtureNoise(Likelihood):

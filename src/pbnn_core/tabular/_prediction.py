@@ -1,4 +1,4 @@
-"""From a table's cells to a predictive distribution, which is wider for unfamiliar rows.
+"""From a table's cells to a predictive distribution, which is wider for rows unlike its own.
 
 Outputs are ``[samples, members, N, ...]``.
 """
@@ -20,7 +20,7 @@ from pbnn_core.models.ensemble import Ensemble
 from pbnn_core.models.likelihoods import CategoricalLikelihood
 from pbnn_core.models.posteriors import Laplace, linearised
 from pbnn_core.models.predictive import DRAWS, Marginalised, Predictive
-from pbnn_core.tabular import _encoding
+from pbnn_core.tabular import _columns, _encoding
 from pbnn_core.tabular._mixture import calibrated, moved, scale_disagreement
 from pbnn_core.tabular._targets import TargetNoise
 
@@ -29,7 +29,11 @@ Network = Callable[[Tensor], Tensor]
 _BLOCK = 2**15  # outputs of one network
 _ROWS_A_RUN = 256  # so that activations stay in the cache, and a Jacobian needs no new pages
 _HALF_TRUSTED = 3  # the novelty at which class probabilities are half a guess
-_MOST_LOG_VARIANCE = 4  # of a logged target's location, since its exponential must stay sane
+# These were chosen on gap splits of 16 tables, none of them a gap split of the book's.
+GAP_FACTOR = 4
+_GAP_DEPTHS = (0.05, 0.3)  # stds from all training values, between which a gap comes into force
+_GAP_SHARES = (1, 0.01)  # of its variance, for the first member and for the last
+_MOST_LOG_VARIANCE = 4  # of the location of g, since its exponential must stay sane
 
 
 @torch.no_grad()
@@ -63,7 +67,7 @@ class Prediction:
     def changes(self, x: Tensor, directions: jacobian.Directions) -> Tensor:
         """Of the linearised outputs along D directions, at each of the deviations."""
         layout = self.model.weight_layout
-        chunks = jacobian.by_chunk(self.model.batched_network, layout, x, directions=directions)
+        chunks = jacobian.Jacobian(self.model.batched_network, layout)(x, directions=directions)
         return torch.cat([linearised.change(layout, J, self.deviations) for *_, J in chunks], 2)
 
     def run(self, network: Network, cells: np.ndarray) -> Tensor:
@@ -78,27 +82,22 @@ class Prediction:
         return output.unflatten(2, (len(versions), -1)).movedim(2, 0)
 
     def blocks(
-        self, cells: np.ndarray, novelty: np.ndarray, network: Network, widen: Callable[..., Tensor]
-    ) -> Iterator[Tensor]:
-        """``widen`` gives the outputs for rows with novel cells. It gets their outputs with
-        stand-ins for blanks and new categories; a function that gives the same with stand-ins for
-        far values too; and the cells' novelty."""
+        self, function: Callable[..., Tensor], cells: np.ndarray, novelty: np.ndarray
+    ) -> Callable[[], Iterator[Tensor]]:
+        """``function`` gets some rows' cells; which of them are *unknown*, that is new categories
+        or blanks; and their novelty."""
         is_text = np.array([spec["kind"] == "text" for spec in self.learned["columns"]])
-        for rows in gen_batches(len(cells), max(_BLOCK // max(self.learned["outputs"], 8), 1)):
-            output = self.run(network, cells[rows])
-            if len(novel := np.flatnonzero(novelty[rows].any(1))):
-                values, degree = cells[rows][novel], novelty[rows][novel]
-                replacing = functools.partial(self.with_stand_ins, network, values)
-                plausible = replacing((degree > 0) & (is_text | np.isnan(values)))
-                ordinary = functools.partial(replacing, degree > 0)
-                output[:, :, novel] = widen(plausible, ordinary, output.new_tensor(degree))
-            yield output
+        is_unknown = (novelty > 0) & (is_text | np.isnan(cells))
+        size = max(_BLOCK // max(self.learned["outputs"], 8), 1)
+        return lambda: (
+            function(cells[rows], is_unknown[rows], novelty[rows])
+            for rows in gen_batches(len(cells), size)
+        )
 
 
 class Classes(Prediction):
     def predictive(self, cells: np.ndarray, novelty: np.ndarray) -> Predictive:
-        blocks = functools.partial(self.blocks, cells, novelty, self.logits, self.widened)
-        return Predictive(blocks, CategoricalLikelihood())
+        return Predictive(self.blocks(self.hedged, cells, novelty), CategoricalLikelihood())
 
     def logits(self, x: Tensor) -> Tensor:
         logits = self.outputs(x)
@@ -108,70 +107,110 @@ class Classes(Prediction):
             logits = logits + math.sqrt(self.calibration["doubt"]) * pad(found, (1, 0))
         return logits / self.calibration["temperature"]
 
-    def widened(self, plausible: Tensor, ordinary: Any, novelty: Tensor) -> Tensor:
-        """Mixes in equal chances. Scaling the logits would not do: they grow without bound."""
-        probs = plausible.softmax(-1).mean(0)
-        trust = 1 / (1 + novelty.square().sum(1, keepdim=True) / _HALF_TRUSTED**2)
-        return (trust * probs + (1 - trust) / probs.shape[-1]).clamp_min(1e-300).log()
+    def hedged(self, cells: np.ndarray, is_unknown: np.ndarray, novelty: np.ndarray) -> Tensor:
+        """An unknown cell is averaged over its stand-ins, and a far one mixes in the base rates.
+        Scaling the logits would not do: they grow without bound."""
+        logits = self.run(self.logits, cells)
+        if len(rows := np.flatnonzero(novelty.any(1))):
+            each = self.with_stand_ins(self.logits, cells[rows], is_unknown[rows])
+            far = logits.new_tensor((novelty * ~is_unknown)[rows]).norm(dim=1, keepdim=True)
+            trust = 1 / (1 + (far / _HALF_TRUSTED) ** 2)
+            base_rates = logits.new_tensor(self.learned["base_rates"])
+            probs = base_rates.lerp(each.softmax(-1).mean(0), trust)
+            logits[:, :, rows] = probs.clamp_min(1e-300).log()
+        return logits
 
 
 class Numbers(Prediction):
     """Its outputs end with the variance v of each target's location, since a few draws with little
     noise would give a row of spikes. Only joint draws move the locations instead."""
 
-    def __init__(self, model: Any, learned: dict[str, Any], *arguments: Any) -> None:
+    def __init__(self, model: Any, learned: dict[str, Any], *arguments: Any, gaps: bool) -> None:
         super().__init__(model, learned, *arguments)
         self.noise, self.targets = calibrated(self.calibration), len(learned["unit"])
         self.scale = TargetNoise(calibrated(self.calibration, learned["flat"]), learned, self.like)
         self.share = self.like.new_tensor(self.calibration["doubt"])  # lambda
-        self.most = (_MOST_LOG_VARIANCE / self.scale.unit**2).where(self.scale.logged, math.inf)
+        self.most = _MOST_LOG_VARIANCE / self.scale.unit**2
+        shares = self.like.new_tensor(np.geomspace(*_GAP_SHARES, model.members))
+        self.gap_factors = gaps * learned["gap_factor"] * (shares / shares.mean())[:, None, None]
 
     def predictive(self, cells: np.ndarray, novelty: np.ndarray) -> Predictive:
-        def blocks(network: Network, widen: Callable[..., Tensor]) -> Any:
-            return functools.partial(self.blocks, cells, novelty, network, widen)
-
-        marginal = Predictive(blocks(self.with_variance, self.widened), self.scale)
-        pred = _InUnits(blocks(self.drawn, self.widened_draws), self.scale, marginal)
-        pred.modes = Predictive(blocks(self.without_variance, self.averaged), self.scale)
+        blocks = functools.partial(self.blocks, cells=cells, novelty=novelty)
+        marginal = Predictive(blocks(self.marginal), self.scale)
+        pred = _InUnits(blocks(self.drawn), self.scale, marginal)
+        pred.modes = Predictive(blocks(functools.partial(self.located, self.plain)), self.scale)
         return pred
 
-    def without_variance(self, x: Tensor) -> Tensor:
+    def marginal(self, cells: np.ndarray, is_unknown: np.ndarray, novelty: np.ndarray) -> Tensor:
+        output = self.located(self.with_variance, cells, is_unknown, novelty)
+        own, v = output.tensor_split([-self.targets], -1)
+        return torch.cat(
+            [own, (v + self.widening(self.with_variance, own, cells, novelty)).minimum(self.most)],
+            -1,
+        )
+
+    def drawn(self, cells: np.ndarray, is_unknown: np.ndarray, novelty: np.ndarray) -> Tensor:
+        modes = self.located(self.plain, cells, is_unknown, novelty)
+        v = self.widening(self.plain, modes, cells, novelty)
+        output = self.located(self.with_changes, cells, is_unknown, novelty)
+        generator = _random.generator(self.learned["seed"])
+        steps = torch.randn(*output.shape[:2], 1, self.targets, generator=generator).to(v)
+        return moved(output, steps * v.minimum(self.most).sqrt())
+
+    def plain(self, x: Tensor) -> Tensor:
         output = scale_disagreement(self.outputs(x), self.calibration["spread"])
         return pad(output, (0, self.targets))
 
     def with_variance(self, x: Tensor) -> Tensor:
-        output = self.without_variance(x)
+        output = self.plain(x)
         if self.laplace:  # :eq:`table-doubt`
             v = self.model.weight_posterior.variances(self.model, x, self.noise.slopes_of_means)
-            output[..., -self.targets :] = (self.share * v).minimum(self.most)
+            output[..., -self.targets :] = self.share * v
         return output
 
-    def drawn(self, x: Tensor) -> Tensor:
+    def with_changes(self, x: Tensor) -> Tensor:
         if not self.laplace:
-            return self.without_variance(x)
-        changes = self.changes(x, self.noise.slopes_of_means)
-        return moved(self.without_variance(x), self.share.sqrt() * changes)
+            return self.plain(x)
+        return moved(self.plain(x), self.share.sqrt() * self.changes(x, self.noise.slopes_of_means))
 
-    def averaged(self, plausible: Tensor, *unused: Any) -> Tensor:
-        output = plausible.mean(0)
+    def located(
+        self, network: Network, cells: np.ndarray, is_unknown: np.ndarray, novelty: np.ndarray
+    ) -> Tensor:
+        """An unknown cell is averaged over its stand-ins, and a far one is kept within bounds."""
+        output = self.run(network, cells)
+        if len(rows := np.flatnonzero(novelty.any(1))):
+            own = self.with_stand_ins(network, cells[rows], is_unknown[rows]).mean(0)
+            means = self.noise.distribution(own).mean
+            output[:, :, rows] = moved(own, means.clamp(self.scale.bottom, self.scale.top) - means)
+        return output
+
+    def widening(
+        self, network: Network, output: Tensor, cells: np.ndarray, novelty: np.ndarray
+    ) -> Tensor:
+        """What v gains from cells that no training row had, by trying stand-ins in their place."""
         means = self.noise.distribution(output).mean
-        return moved(output, means.clamp(self.scale.bottom, self.scale.top) - means)
+        v = torch.zeros_like(means)
+        if len(rows := np.flatnonzero(novelty.any(1))):
+            # A new value may act like any of the known ones, or like none: so their spread counts
+            # twice. The noise is added too, so that even an idle column widens the prediction.
+            each = self.with_stand_ins(network, cells[rows], novelty[rows] > 0)
+            usual = self.noise.distribution(each.flatten(0, 1))
+            added = 2 * (usual.mean - means[:, :, rows].mean(0)).square() + usual.variance
+            v[:, :, rows] = added.mean(DRAWS) * v.new_tensor(
+                novelty[rows].max(1)[:, None].clip(0, 1)
+            )
 
-    def widened(self, plausible: Tensor, ordinary: Callable[[], Tensor], novelty: Tensor) -> Tensor:
-        """A new value may act like any of the known ones, or like none: so their spread counts
-        twice. The noise is added too, so that even an idle column widens the prediction."""
-        output, usual = self.averaged(plausible), self.noise.distribution(ordinary().flatten(0, 1))
-        gaps = usual.mean - self.noise.distribution(output).mean.mean(0)
-        added = (2 * gaps.square() + usual.variance).mean(DRAWS)
-        own, v = output.tensor_split([-self.targets], -1)
-        v = v + added * novelty.amax(1, keepdim=True).clamp_max(1)
-        return torch.cat([own, v.minimum(self.most)], -1)
-
-    def widened_draws(self, *arguments: Any) -> Tensor:
-        own, v = self.widened(*arguments).tensor_split([-self.targets], -1)
-        generator = _random.generator(self.learned["seed"])
-        steps = torch.randn(*v.shape[:2], 1, self.targets, generator=generator).to(v)
-        return pad(moved(own, steps * v.sqrt()), (0, self.targets))
+        distances = zip(cells.T, self.learned["columns"], strict=True)
+        depth = np.interp([_columns.distance(*each) for each in distances], _GAP_DEPTHS, (0, 1)).T
+        if self.gap_factors.any() and len(
+            rows := np.flatnonzero(depth.any(1))
+        ):  # :eq:`gap-variance`
+            each = self.with_stand_ins(self.plain, cells[rows], depth[rows] > 0)
+            effect = self.noise.distribution(each.flatten(1, 2)).mean.mean(1).std(0, correction=0)
+            disagreement = means[:, :, rows].std(DRAWS, correction=0)
+            deepest = v.new_tensor(depth[rows].max(1)[:, None])
+            v[:, :, rows] += self.gap_factors * deepest * effect * disagreement
+        return v
 
 
 class _InUnits(Marginalised):

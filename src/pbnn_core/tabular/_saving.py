@@ -13,8 +13,9 @@ from torch import Tensor
 
 from pbnn_core._files import write_atomically
 from pbnn_core.tabular._encoding import STAND_INS
+from pbnn_core.tabular._targets import EXTREME
 
-_FORMAT, _VERSIONS = "pbnn_core estimator", ["1", "2", "3", "4"]
+_FORMAT, _VERSIONS = "pbnn_core estimator", ["1", "2", "3", "4", "5"]
 
 
 def write(path: str | os.PathLike[str], description: Any, state: dict[str, Tensor]) -> None:
@@ -45,12 +46,13 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor
     if metadata.get("sha256") != _checksum(metadata.get("description", ""), tensors):
         raise ValueError(f"{path} is damaged: its content does not match its checksum")
     description = json.loads(metadata["description"])
-    _migrate(description["settings"], description["learned"])
+    if version != _VERSIONS[-1]:
+        _migrate(description["settings"], description["learned"])
     return description, tensors
 
 
 def _migrate(settings: dict[str, Any], learned: dict[str, Any]) -> None:
-    """Fill in what older files lack. They are mean-field, and take no log of a target."""
+    """Fill in what older files lack. The oldest are mean-field, and take no log of a target."""
     learned.setdefault("inference", settings.setdefault("inference", "mean_field"))
     learned.setdefault("labels", [])
     for spec in learned["columns"]:
@@ -62,11 +64,26 @@ def _migrate(settings: dict[str, Any], learned: dict[str, Any]) -> None:
         spec.setdefault("stand_ins", centre + scale * np.linspace(-1.5, 1.5, STAND_INS))
         if scale:
             spec.setdefault("range", [centre - 5 * scale, centre + 5 * scale])
-    if zeros := [0] * len(learned.get("unit", [])):  # a regressor
-        plain = dict.fromkeys(("logged", "offset", "bottom", "top"), zeros)
-        learned |= plain | {"signed": [True] * len(zeros), "counts": False} | learned
-        for name in learned.keys() & {"calibration", "laplace"}:
-            learned[name] = {"least": learned["least"], "doubt": zeros} | learned[name]
+    if "classes" in learned:  # their shares were not kept
+        learned["base_rates"] = np.full(learned["outputs"], 1 / learned["outputs"])
+        return
+    zeros = [0] * len(learned["unit"])
+    plain = dict.fromkeys(("logged", "offset", "bottom", "top"), zeros)
+    learned |= plain | {"signed": [True] * len(zeros), "counts": False} | learned
+    for name in learned.keys() & {"calibration", "laplace"}:
+        learned[name] = {"least": learned["least"], "doubt": zeros} | learned[name]
+    learned |= {"correlation": np.eye(len(zeros)), "gap_factor": 0, "edge": [EXTREME] * len(zeros)}
+
+    # Their g was y itself or log(y + offset), which are the two limits of the present one.
+    names = "logged", "offset", "centre", "unit", "bottom", "top"
+    found = []
+    for logged, offset, centre, unit, bottom, top in zip(*map(learned.pop, names), strict=True):
+        if logged:
+            bend = offset / EXTREME
+            found.append((-offset, bend, centre + np.log(2 / bend), unit, bottom, top))
+        else:
+            found.append((centre, unit * EXTREME, 0, 1 / EXTREME, -EXTREME, EXTREME))
+    learned.update(zip(("origin", "bend", *names[2:]), zip(*found, strict=True), strict=True))
 
 
 def _checksum(description: str, tensors: dict[str, Tensor]) -> str:

@@ -217,10 +217,6 @@ class Jacobian:
         return gradient((output * direction).sum(), weights)
 
 
-def by_chunk(network, layout, x, **how):  # type: ignore  # noqa
-    return Jacobian(network, layout)(x, **how)
-
-
 def _numbered(tensor: Tensor, others: list[Tensor]) -> Tensor:
     """Its rows among those of ``others``, which it joins unless it is the last of them."""
     if not others or others[-1] is not tensor:
