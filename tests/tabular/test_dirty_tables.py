@@ -49,7 +49,7 @@ def test_large_targets_that_a_column_explains_are_learned_beside_a_slip(rng, siz
 
 def test_many_large_targets_count_even_if_nothing_explains_them(rng):
     X, y, is_large = customers(rng, 1000, 10_000)
-    model = pb.PBNNRegressor(members=4, fraction=0, random_state=0).fit(X[["visits"]], y)
+    model = pb.PBNNRegressor(**SMALL | {"steps": 400}).fit(X[["visits"]], y)
     assert model.predict(X[["visits"]]).mean() == pytest.approx(y.mean(), rel=0.2)
 
 

@@ -26,6 +26,7 @@ from pbnn_core.models.training.fit import fit
 from pbnn_core.runs._profile import device_named
 from pbnn_core.tabular import _columns, _effects, _encoding, _prediction, _rows, _saving, _targets
 from pbnn_core.tabular._calibration import CalibratedMixture
+from pbnn_core.tabular._mixture import start_far
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -141,10 +142,11 @@ class Estimator(BaseEstimator):
         columns = _encoding.learn(table, repeats, extrapolates=is_regressor(self))
         cells = _columns.read(table, columns)
         if is_regressor(self):
-            kept = ~_targets.slips(cells, columns, y, weights, index)
+            is_unexplained = _targets.unexplained(cells, columns, y, weights)
+            kept = ~_targets.slips(y, is_unexplained, weights, index)
             cells, y, weights = cells[kept], y[kept], weights[kept]
             groups, x = None if groups is None else groups[kept], _encoding.encode(cells, columns)
-            y, scale = _targets.learn(y, x, _random.derive(seed, "counts"))
+            y, scale = _targets.learn(y, x, is_unexplained[kept], _random.derive(seed, "counts"))
             learned |= scale | {"gap_factor": _prediction.GAP_FACTOR}
         else:
             learned["base_rates"] = np.bincount(y, weights) / weights.sum()
@@ -193,7 +195,14 @@ class Estimator(BaseEstimator):
             options["likelihood"] = CalibratedMixture(learned["least"], self.samples, seed)
         else:
             options["likelihood"] = CategoricalLikelihood()
-        return PartialBayes(lambda: mlp(*sizes).float(), prior=prior, **options)
+
+        def network() -> torch.nn.Module:
+            layers: Any = mlp(*sizes).float()
+            if "far" in learned:
+                start_far(layers[-1].bias, learned["far"])
+            return layers
+
+        return PartialBayes(network, prior=prior, **options)
 
     def _options(self, rows: int, groups: np.ndarray | None) -> dict[str, Any]:
         if self.inference == "mcmc":

@@ -109,6 +109,15 @@ class MixtureNoise(Likelihood):
             yield moved(torch.zeros_like(output), (slopes * target).flatten(-2))
 
 
+@torch.no_grad()
+def start_far(bias: Tensor, far: list[float]) -> None:
+    """Start the last component at each target's ``far`` value, or 0 for none. Training would stop
+    long before a component had found its way there."""
+    shift, _, logit = bias.view(3, 3, -1)[:, -1]
+    shift += bias.new_tensor(far) / _OFFSET
+    logit -= 3 * bias.new_tensor(far).ne(0)
+
+
 def calibrated(found: dict[str, Any], flat: bool = False) -> MixtureNoise:
     return MixtureNoise(found["least"], found["df"], found["stretch"], found["floor"], flat)
 

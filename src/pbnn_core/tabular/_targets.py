@@ -31,21 +31,29 @@ _HEADROOM = math.log(20)  # no location of g lies further beyond the training ta
 _MOST_LOG_VARIANCE = 2.25  # of a component, in the moments
 
 
-def slips(
-    cells: np.ndarray, columns: list[Column], y: np.ndarray, weights: np.ndarray, rows: np.ndarray
+def unexplained(
+    cells: np.ndarray, columns: list[Column], y: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
-    """Which rows hold a typing error: one of a few targets that lie beyond a jump, and that no
-    column explains. Heavy tails keep the intervals safe from those, but not the mean."""
-    found = np.zeros(len(y), bool)
-    for values in y.T:
+    """Which targets lie beyond a jump, in rows where no column says why."""
+    found = np.zeros(y.shape, bool)
+    for values, out in zip(y.T, found.T, strict=True):
         distinct, which = np.unique(values, return_inverse=True)
         beyond = jumps(distinct)[which]
         for jump in range(1, beyond.max() + 1):
             is_far = beyond == jump
             x, _ = _effects.learn(cells, columns, is_far[:, None], weights, None)
-            is_slip = is_far & ~_is_explained(x, is_far)
-            is_few = len(set(values[is_slip])) <= max(0.02 * len(y), 5)  # or they are a second mode
-            found |= is_slip & is_few & (weights @ is_slip <= 0.05 * weights.sum())
+            out |= is_far & ~_is_explained(x, is_far)
+    return found
+
+
+def slips(
+    y: np.ndarray, is_unexplained: np.ndarray, weights: np.ndarray, rows: np.ndarray
+) -> np.ndarray:
+    """Which rows hold a typing error: an unexplained target, unless there are so many that they
+    are a second mode. Heavy tails would keep the intervals safe from those, but not the mean."""
+    distinct = [len(set(values[at])) for values, at in zip(y.T, is_unexplained.T, strict=True)]
+    are_few = np.less_equal(distinct, max(0.02 * len(y), 5))
+    found = (is_unexplained & are_few & (weights @ is_unexplained <= 0.05 * weights.sum())).any(1)
     if found.any():
         warnings.warn(
             f"{found.sum():,} of {len(y):,} rows are left out as typing errors, since their "
@@ -70,7 +78,9 @@ def _is_explained(x: np.ndarray, is_far: np.ndarray) -> np.ndarray:
     return tree.fit(x, is_far).predict_proba(x)[:, 1] > 2 * is_far.mean()
 
 
-def learn(y: np.ndarray, x: np.ndarray, seed: int) -> tuple[np.ndarray, dict[str, Any]]:
+def learn(
+    y: np.ndarray, x: np.ndarray, is_unexplained: np.ndarray, seed: int
+) -> tuple[np.ndarray, dict[str, Any]]:
     """z ``[N, targets]``, and the settings of :class:`TargetNoise`, with an entry a target."""
     is_whole = (y == y.round()).all() and set(y.min(0)) <= {0, 1}
     counts = bool(is_whole and all(_smallest_gap(column) == 1 for column in y.T))
@@ -88,7 +98,9 @@ def learn(y: np.ndarray, x: np.ndarray, seed: int) -> tuple[np.ndarray, dict[str
         found.append((z, origin, bend, centre, unit, signed, least, *ends, np.abs(g).max()))
     names = "z", "origin", "bend", "centre", "unit", "signed", "least", "bottom", "top", "edge"
     learned = dict(zip(names, zip(*found, strict=True), strict=True))
-    return np.column_stack(learned.pop("z")).astype(np.float32), learned | {"counts": counts}
+    z = np.column_stack(learned.pop("z")).astype(np.float32)
+    far = np.ma.median(np.ma.array(z, mask=~is_unexplained), 0).filled(0).tolist()
+    return z, learned | {"counts": counts, "far": far}
 
 
 def _origin_and_bend(y: np.ndarray, x: np.ndarray) -> tuple[float, float]:
