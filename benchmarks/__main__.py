@@ -10,6 +10,7 @@ NAMES = [
     "optimisation",
     "ensemble",
     "laplace_torch",
+    "trained",
     "compiled",
     "pretrained",
     "estimators",

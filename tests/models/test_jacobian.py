@@ -95,7 +95,7 @@ class Awkward(torch.nn.Module):
 def test_taps_are_kept_from_weights_that_they_would_get_wrong():
     model = pb.PartialBayes(Awkward, seed=0)
     parts = model.batched_network, model.weight_layout, torch.randn(3, 3, 3)
-    assert taps.usable(*parts, model.eligible) == ["twice.weight", "twice.bias", "reused.bias"]
+    assert taps.usable(*parts, model.eligible)[0] == ["twice.weight", "twice.bias", "reused.bias"]
 
 
 def test_the_posterior_and_its_variances_are_those_of_the_general_route(float64, monkeypatch):

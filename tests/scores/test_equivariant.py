@@ -93,7 +93,8 @@ def ring(count, modes=8):
 def test_a_wrong_symmetry_is_refused(samples, group):
     with pytest.raises(ValueError, match="contradict the symmetry.*check=False"):
         scores.Equivariant(scores.SSGE(), group).fit(samples())
-    scores.Equivariant(scores.SSGE(), group, check=False).fit(samples())
+    unchecked = scores.Equivariant(scores.SSGE(), group, check=False).fit(rows := samples())
+    assert unchecked(rows).isfinite().all()
 
 
 def test_a_right_symmetry_is_not_even_with_rows_repeated_sorted_or_left_in_place():

@@ -128,7 +128,8 @@ class BatchedNetwork:
 
     def _routed(self, call: "_Call", draws: Tensor) -> Tensor:
         """By the route that has worked for such a call."""
-        if getattr(torch.compiler, "is_exporting", bool)():  # it cannot follow a trial; torch 2.7
+        is_exporting = getattr(torch.compiler, "is_exporting", bool)  # from torch 2.7 on
+        if torch.jit.is_tracing() or is_exporting():  # neither can follow a trial
             return call(_Call.loop, draws)
         is_many = len(draws) * call.layout.members > 1
         parts = len(inputs.leaves(call.x))
@@ -187,8 +188,11 @@ class _Call:
     def loop(self, tensors: Mapping[str, Tensor]) -> Tensor:
         # One unbind a tensor, where indexing would cost a full-size gradient a copy. Buffers get
         # version counters of their own, or one copy's update would spoil another's backward.
+        is_traced = torch.jit.is_tracing()
         parts = {
-            name: tensor.unbind() if tensor.requires_grad else [part.data for part in tensor]
+            name: tensor.unbind()
+            if tensor.requires_grad or is_traced
+            else [part.data for part in tensor]
             for name, tensor in tensors.items()
         }
         data, results = self.data_sets(), []

@@ -16,6 +16,7 @@ from pbnn_core.models._batched.rows import Probe
 
 _NUMBERS = {"cpu": 2**22, "cuda": 2**26}  # in one chunk's weights, activations or Jacobian
 _FEWEST_ROWS = 32  # in a chunk that needs no copies, whatever they cost
+_STACKED_WEIGHTS = 5000  # beyond these, taps are the faster for a single member
 _TELLING_ROWS = 16  # if so many were independent, so are the rows of later batches
 
 #: From outputs ``[1, members, rows, ...]`` to D tensors that broadcast against them.
@@ -99,7 +100,7 @@ class Jacobian:
         x = inputs.apply(lambda part: part.transpose(0, 1) if per_member else part[:, None], x)
         gradients = (probe.outputs if directions is each_output else 1) * len(layout.index)
         route, width = self._by_layer, probe.width
-        if not self._is_plain(first):
+        if not self._is_plain(first) or layout.members == 1 and layout.size > _STACKED_WEIGHTS:
             route = self._by_taps if self._takes_taps(first) else self._apart
             width = max(width, sum(layout.sizes))
         size, count = (
@@ -133,7 +134,7 @@ class Jacobian:
         if self._has_taps is None:
             names = sorted({name for own in self.places for name in own})
             self._has_taps = (
-                all(self.places) and taps.usable(self.network, self.layout, x, names) == names
+                all(self.places) and taps.usable(self.network, self.layout, x, names)[0] == names
             )
         return self._has_taps
 

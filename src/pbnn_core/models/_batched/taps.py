@@ -115,14 +115,20 @@ def _factors(
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def usable(network: BatchedNetwork, layout: Layout, x: Inputs, names: list[str]) -> list[str]:
+def usable(
+    network: BatchedNetwork, layout: Layout, x: Inputs, names: list[str]
+) -> tuple[list[str], int]:
     """Those parameters whose gradients by taps equal autograd's, on a few independent rows. They do
-    not if a weight is used outside its layer, or if a layer's first axis is not the rows."""
+    not if a weight is used outside its layer, or if a layer's first axis is not the rows.
+
+    It also counts the products that the layers take for a row.
+    """
     x = inputs.apply(lambda part: part[torch.arange(_TRIAL_ROWS) % len(part)].detach(), x)
-    taps, found = Taps(network, layout, 0, names), []
+    taps, found, products = Taps(network, layout, 0, names), [], 0
     taps.tensors |= {name: taps.tensors[name].data.requires_grad_() for name in names}
     with contextlib.suppress(Exception), _random.TURN, _random.seeded(0, layout.loc.device):
         output, calls = taps(x)
+        products = sum(c.result.numel() * layout.shapes[c.names[0]][1:].numel() for c in calls)
         direction = torch.randn_like(output)
         direction[1:] = 0
         names = [name for name in names if any(name in call.names for call in calls)]
@@ -134,7 +140,7 @@ def usable(network: BatchedNetwork, layout: Layout, x: Inputs, names: list[str])
                 got = taps.gradients(calls, slopes[: len(calls)], {name: places}, _TRIAL_ROWS)
                 error = (got[0] - exact.flatten()[places]).norm() + got[1:].norm()
                 found += [name] * bool(error <= 0.03 * got.norm() + 1e-6 * direction.norm())
-    return found
+    return found, products // _TRIAL_ROWS
 
 
 @torch.no_grad()

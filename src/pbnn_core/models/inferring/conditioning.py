@@ -1,6 +1,7 @@
 """Finding the posterior of a model whose weights are trained already."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -21,6 +22,7 @@ from pbnn_core.models.posteriors.conditioned import Conditioned
 _NOISE_ROUNDS = 4
 _FEW_WEIGHTS, _CONFIRMED = 0.5, 0.7  # for each target; of the pilot's noise
 _TRIAL_ROWS, _PART = 3, 256  # rows
+_FEWEST_WEIGHTS = 200
 _WIDEST_HEAD = 4096  # inputs of a last layer whose covariance is affordable
 
 
@@ -56,36 +58,41 @@ def choose(model: Ensemble, data: Batches, has_validation: bool, tune_prior: boo
     tunes = model.infers_prior if tune_prior is None else tune_prior
     is_classes = likelihood.output_role == "logit" and likelihood.class_axis in (None, -1)
     is_probit = tunes and is_classes and not data.per_member and all(layout.counts)
+    has_one_margin = data.has_one_label or data.first_output.shape[3:].numel() == 1
     x, _ = data.some_rows(slice(_TRIAL_ROWS))
     head = taps.last_layer(model.batched_network, layout, x) if is_probit or has_validation else []
     if head and layout.shapes[head[0]][1] > _WIDEST_HEAD:
         head = []
     if model.weight_posterior.is_variational:
-        fits = is_probit or layout.size_of(head) <= choices.AFFORDABLE_WEIGHTS
-        _choose_weights(model, data, head if fits and {*head} <= {*model.eligible} else [])
+        # Weights from all layers tell unfamiliar rows apart better, but take a pass an output.
+        takes_head = layout.size_of(head) <= choices.AFFORDABLE_WEIGHTS
+        if is_probit:
+            takes_head = not (has_one_margin and data.probe.is_independent)
+        takes_head &= {*head} <= {*model.eligible}
+        _choose_weights(model, data, head if takes_head else [], is_probit)
     places = Jacobian(model.batched_network, layout).places
     is_head = all([*own] == head for own in places) and set(layout.counts) == {layout.size_of(head)}
-    has_one_margin = data.has_one_label or data.first_output.shape[3:].numel() == 1
     if is_probit and (is_head or has_one_margin):
         choices.set_family(model, "last layer" if is_head else "probit")
     elif is_auto or model.inferred.get("family") in choices.PROBIT:
         choices.set_family(model, "laplace")
 
 
-def _choose_weights(model: Ensemble, data: Batches, head: list[str]) -> None:
-    """All of a small network, or else its last layer. A random choice keeps to the layers whose
-    gradients are cheap, which are the linear and convolutional ones."""
+def _choose_weights(model: Ensemble, data: Batches, head: list[str], is_probit: bool) -> None:
+    """All of a small network; or else the ``head``, or random ones. Those keep to the linear and
+    convolutional layers, whose gradients are cheap."""
     layout, counts, eligible = model.weight_layout, model.bayesian_counts, model.eligible
-    is_small = layout.size_of(eligible) <= choices.LAPLACE_WEIGHTS
-    if "count" in model.unsaid and head and not (is_small or model.selects_by_importance):
-        choices.draw_masks(model, head, [layout.size_of(head)] * model.members)
-        model.eligible = head
-        return
-    if "count" in model.unsaid:
-        counts = (min(layout.size_of(eligible), choices.LAPLACE_WEIGHTS),) * model.members
-    if model.selects_at_random and data.probe.is_independent and not is_small:
-        cheap = taps.usable(model.batched_network, layout, data.first_set[0], eligible)
-        model.eligible = cheap if layout.size_of(cheap) >= max(counts) else eligible
+    count, x = min(layout.size_of(eligible), choices.LAPLACE_WEIGHTS), data.first_set[0]
+    if count < layout.size_of(eligible) and model.selects_at_random:
+        if "count" in model.unsaid and head and not model.selects_by_importance:
+            model.eligible, count = head, layout.size_of(head)
+        elif data.probe.is_independent:
+            cheap, products = taps.usable(model.batched_network, layout, x, eligible)
+            if is_probit and cheap:  # a row's variance takes count^2 products: no more than a pass
+                count = min(max(math.isqrt(products), _FEWEST_WEIGHTS), count)
+            needed = count if "count" in model.unsaid else max(counts)
+            model.eligible = cheap if layout.size_of(cheap) >= needed else eligible
+    counts = (count,) * model.members if "count" in model.unsaid else counts
     if (counts, model.eligible) != (model.bayesian_counts, eligible):
         choices.draw_masks(model, model.eligible, counts)
 

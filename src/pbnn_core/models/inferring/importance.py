@@ -1,6 +1,7 @@
 """Choosing the Bayesian weights at random, with a higher chance for those that matter more."""
 
 import copy
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -29,7 +30,7 @@ def choose(model: Ensemble, data: Batches, seed: int, progress: bool) -> None:
     )
     if (
         is_large
-        and taps.usable(model.batched_network, old, data.first_set[0], model.eligible)
+        and taps.usable(model.batched_network, old, data.first_set[0], model.eligible)[0]
         == model.eligible
     ):
         squares = torch.stack(
@@ -80,7 +81,7 @@ def _by_taps(model: Ensemble, member: int, data: Batches, seed: int) -> Tensor:
             torch.func.functional_call(copy.deepcopy(layer), weights, given).backward(
                 slope.square()
             )
-    return torch.cat([total.grad.flatten() for total in totals.values()]).double()
+    return torch.cat([cast(Tensor, total.grad).flatten() for total in totals.values()]).double()
 
 
 def inclusion_probabilities(shares: Tensor, count: int) -> Tensor:

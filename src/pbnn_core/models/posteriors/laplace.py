@@ -125,25 +125,18 @@ class Laplace(Conditioned):
         return found
 
     def predict(
-        self,
-        network: BatchedNetwork,
-        layout: Layout,
-        likelihood: Likelihood,
-        x: Inputs,
-        *,
-        samples: int,
-        seed: int,
-        chunk_size: int | None,
+        self, network: BatchedNetwork, layout: Layout, likelihood: Likelihood, x: Inputs, **how: Any
     ) -> Predictive:
         """Like any prediction it works on copies, and ``chunk_size`` can only lower its memory."""
-        parts, posterior = chunks.parts(network, layout, x, chunk_size), self.sharing()
+        parts, posterior = chunks.parts(network, layout, x, how["chunk_size"]), self.sharing()
         with torch.inference_mode(False):
             jacobian = Jacobian(network, layout.snapshot())
         jacobian.probe(parts[0])  # a wrong x fails here
 
         def draws() -> Iterator[Tensor]:
             zero = torch.zeros_like(posterior.inclusion)
-            deviations = posterior.draw(zero, samples, _random.generator(seed, zero.device))
+            stream = _random.generator(how["seed"], zero.device)
+            deviations = posterior.draw(zero, how["samples"], stream)
             for part in parts:
                 yield from posterior.blocks(jacobian, part, deviations)
 

@@ -25,6 +25,7 @@ from pbnn_core.models._batched.jacobian import Jacobian
 from pbnn_core.models.batches import Batches
 from pbnn_core.models.ensemble import Ensemble
 from pbnn_core.models.likelihoods import Likelihood, widened
+from pbnn_core.models.likelihoods.base import ignored
 from pbnn_core.models.posteriors.laplace import Blocks, Laplace
 from pbnn_core.models.posteriors.prior_width import Judges, widest_harmless
 from pbnn_core.models.predictive import Marginalised, Predictive
@@ -124,7 +125,7 @@ class Probit(Laplace):
                         f = widened(output[0, member]).reshape(len(psi), -1)
                         f = torch.stack([0 * f, f], 2) if is_binary(likelihood) else f[:, None]
                         y = targets[rows].reshape(f.shape[:2])
-                        counts = (y != likelihood.ignore_index).to(f)
+                        counts = (~ignored(likelihood, y)).to(f)
                         if weights is not None:
                             counts *= weights[member, rows].repeat_interleave(
                                 len(y) // output.shape[2]
