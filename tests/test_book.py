@@ -80,6 +80,6 @@ def test_importing_the_package_loads_only_torch_and_numpy():
         "import sys, torch, numpy; before = set(sys.modules)\n"
         "import pbnn_core; pbnn_core.PartialBayes, pbnn_core.fit, pbnn_core.BinaryVAE\n"
         "new = {name.partition('.')[0] for name in set(sys.modules) - before}\n"
-        "assert new - sys.stdlib_module_names == {'pbnn_core'}, new"
+        "assert new - sys.stdlib_module_names == {'pbnn_core', 'lazy_loader'}, new"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

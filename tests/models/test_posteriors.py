@@ -45,7 +45,9 @@ def test_draws_have_the_stated_marginals_and_the_kl_of_their_covariance(family, 
         bayesian = draws[:, member, std[member] > 0]
         prior = MultivariateNormal(0 * bayesian[0], 0.49 * torch.eye(bayesian.shape[1]))
         exact[member] = kl_divergence(MultivariateNormal(bayesian.mean(0), bayesian.T.cov()), prior)
-    assert_close(model.penalties(draws)["kl"], exact, atol=0.03, rtol=0)
+    excess = model.penalties(draws)["kl"] - exact  # a Gaussian has the most entropy
+    is_gaussian = family in (FAMILIES["mean_field"], GUIDE["RankOne"])
+    assert excess.min() > -0.03 and (excess.max() < 0.03 or not is_gaussian)
     assert torch.corrcoef(draws.sum(2)[:, [0, 2]].T)[0, 1].abs() < 0.01
 
 

@@ -30,7 +30,7 @@ class Ensemble(nn.Module):
     """All of :class:`PartialBayes` but how it is made, conditioned and saved."""
 
     batched_network: BatchedNetwork
-    weight_layout: Layout  # the points, and the means of the Bayesian weights
+    weight_layout: Layout  # the deterministic weights ("points"), and the Bayesian ones' means
     weight_posterior: Posterior  # how the Bayesian weights vary around those means
     prior: Prior
     likelihood: Likelihood
@@ -39,7 +39,7 @@ class Ensemble(nn.Module):
     inference: str | type[Posterior]
     weight_decay: float
     initial_std: float
-    samples_kl: bool
+    monte_carlo_kl: bool
     rescale_prior: bool
     selects_at_random: bool
     selects_by_importance: bool
@@ -156,8 +156,8 @@ class Ensemble(nn.Module):
         mean = layout.from_center(layout.bayesian_means())
         if posterior.is_variational:
             drawn = layout.from_center(draws if draws.ndim == 2 else layout.gather(draws))
-            kl = Posterior.kl if self.samples_kl else type(posterior).kl
-            terms = {"kl": kl(posterior, mean, drawn, self.prior)}
+            kl = posterior.monte_carlo_kl if self.monte_carlo_kl else posterior.kl
+            terms = {"kl": kl(mean, drawn, self.prior)}
         elif layout.train_points and not self.weight_decay:  # the points have the prior too
             means = layout.loc if layout.center is None else layout.loc - layout.center
             terms = {"prior": -self.prior.log_prob(means).sum(1)}

@@ -123,7 +123,7 @@ class PartialBayes(Ensemble):
         self.likelihood = with_member_axis(likelihood or GaussianLikelihood(), len(budgets))
         self.initial_std = _checks.positive("initial_std", initial_std)
         self.weight_decay = _checks.positive("weight_decay", weight_decay, or_zero=True)
-        self.inference, self.samples_kl = inference, kl == "sampled"
+        self.inference, self.monte_carlo_kl = inference, kl == "sampled"
         self.seed, self.inferred, self.diagnostics = _random.resolve(seed), {}, {}
         is_unsaid = {
             "prior": prior is None,

@@ -81,6 +81,9 @@ class Posterior(nn.Module):
 
         ``mean`` and ``draws`` are measured from the prior's centre.
         """
+        return self.monte_carlo_kl(mean, draws, prior)
+
+    def monte_carlo_kl(self, mean: Tensor, draws: Tensor, prior: Prior) -> Tensor:
         return (self.log_prob(mean, draws) - self.log_prior(prior, draws)).mean(0)
 
     def log_prior(self, prior: Prior, draws: Tensor) -> Tensor:

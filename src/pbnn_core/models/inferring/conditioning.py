@@ -198,7 +198,7 @@ def _infer_noise(model: Ensemble, posterior: Conditioned, data: Batches, seed: i
     curvatures, left = curvature.estimated(model, data, seed), torch.ones_like(targets)
     for _ in range(_NOISE_ROUNDS):  # the variance is the residuals' over the share that is left
         stds = rough.invert(model, [H * share for H, share in zip(curvatures, left, strict=True)])
-        left = (1 - rough.determined(stds) / targets).clamp_min(0.1 / targets)
+        left = (1 - rough.effective_parameters(stds) / targets).clamp_min(0.1 / targets)
     log_std -= left.log()[:, None] / 2
 
 

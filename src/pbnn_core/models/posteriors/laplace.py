@@ -1,5 +1,6 @@
 """The linearised Laplace posterior: a Gaussian with a full covariance, at the trained weights.
 
+It is :eq:`laplace-covariance`. ``curvature.py`` takes the sum, which is the Gauss-Newton matrix.
 With J(x) the Jacobian of the outputs in a member's Bayesian weights, F(x) the likelihood's Fisher
 information in the outputs, and v the weights' prior variances:
 
@@ -87,14 +88,14 @@ class Laplace(Conditioned):
             H = (curvatures[member] * unit).mul_(unit[:, None])
             if not H.isfinite().all():
                 raise FloatingPointError(f"the gradients of member {member} are not finite")
-            stds.append(_most_likely_std(H, norms[member], prior.std) if tunes else prior.std)
+            stds.append(_empirical_bayes_std(H, norms[member], prior.std) if tunes else prior.std)
             rows[:, : len(rows)] = unit[:, None] * _covariance_root(H, stds[-1])
         self.deviations, found = deviations, deviations.new_tensor(stds)
         if "prior" in model.unsaid:
             model.inferred["prior_std"] = prior.std = float(found.log().mean().exp())
         return found
 
-    def determined(self, prior_stds: Tensor) -> Tensor:
+    def effective_parameters(self, prior_stds: Tensor) -> Tensor:
         """How many weights of each member the data have pinned down (MacKay's gamma)."""
         kept = self.std().square() * self.inclusion / prior_stds[self.member].square()
         return self.sum_by_member(1 - kept)
@@ -204,7 +205,7 @@ def _squared_norms(model: Ensemble) -> list[float]:
     return list(total.tolist())
 
 
-def _most_likely_std(curvature: Tensor, squared_norm: float, otherwise: float) -> float:
+def _empirical_bayes_std(curvature: Tensor, squared_norm: float, otherwise: float) -> float:
     """The s that maximises the Laplace estimate of the marginal likelihood, at a fixed mode:
 
         -|w|^2 / (2 s^2) - sum_i log(1 + s^2 eigenvalue_i) / 2

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from pbnn_core import _random
 
-_ROWS, _LOGITS = 5000, 2**21  # about as many as judge, at most
+_ROWS, _LOGITS = 5000, 2**20  # about as many as judge, at most
 _VARIANCES = [
     0,
     *(10 ** (half / 2) for half in range(-4, 7)),

@@ -28,9 +28,9 @@ from pbnn_core.models.likelihoods import Likelihood, widened
 from pbnn_core.models.likelihoods.base import ignored
 from pbnn_core.models.posteriors.laplace import Blocks, Laplace
 from pbnn_core.models.posteriors.prior_width import Judges, widest_harmless
-from pbnn_core.models.predictive import Marginalised, Predictive
+from pbnn_core.models.predictive import DRAWS, Marginalised, Predictive
 
-_DRAWS = (
+_PAIRS = (
     50  # pairs of draws of a row's logits, for the part of its entropy that comes from the weights
 )
 
@@ -182,11 +182,15 @@ class _ProbitPredictive(Marginalised):
     """The formula gives the mean alone. How far draws disagree needs some, of one row at a time."""
 
     @functools.cached_property
+    def mean(self) -> Tensor:  # alone, since the stds cost several times as much
+        return self.by_row(lambda likelihood, f: [likelihood.target_mean(f).mean(DRAWS)])[0]
+
+    @functools.cached_property
     def _drawn(self) -> Predictive:
         def blocks() -> Iterator[Tensor]:
             for block in self.marginal.blocks():
                 noise = torch.randn(
-                    _DRAWS, 1, 1, *block.shape[3:-1], generator=_random.generator(0)
+                    _PAIRS, 1, 1, *block.shape[3:-1], generator=_random.generator(0)
                 )
                 noise = (
                     torch.cat([noise, -noise]).to(block) * (1 + is_binary(self.likelihood)) ** 0.5

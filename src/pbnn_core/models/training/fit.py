@@ -1,23 +1,21 @@
-"""The one training loop. ``plan.py`` says what each of its steps does."""
+"""The one training loop. ``plan.py`` chooses its kind of step; ``step.py`` has :eq:`update`."""
 
 import contextlib
 import os
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pbnn_core import _checks, _progress
+from pbnn_core import _progress
 from pbnn_core.models._batched.inputs import Inputs
 from pbnn_core.models.batches import for_model
 from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.training.plan import Request
 from pbnn_core.models.training.run import Run
 from pbnn_core.models.training.step import Objective
-
-_CHECK_EVERY = 50  # steps between looks at the loss; a look waits for the device
 
 
 @dataclass(frozen=True)
@@ -157,22 +155,17 @@ def fit(
     )
     with _fitting(model) as keep_progress:
         data = for_model(model, x, y, weights, batch_size, per_member)
-        run = Run(model, data, request, state, seed, checkpoint, in_sweeps=callback is None)
-        pauses = _callback_steps(callback, callback_every, run.last)
+        run = Run(model, data, request, state, seed, checkpoint, callback, callback_every)
         with run.started() as trainer, _progress.bar(len(run.steps), "fit", show=progress) as bar:
             if run.plan.keeps_progress:
                 keep_progress()
             for step, batch in zip(run.steps, run.batches(), strict=False):
-                run.record(trainer.step(batch, step, run.plan.factor(step, run.last)))
+                loss = trainer.step(batch, step, run.plan.factor(step, run.last))
+                run.record(loss)
                 bar.update()
-                stops = trainer.is_done or run.done == run.last
-                if stops or run.done in pauses or run.done % _CHECK_EVERY == 0:
-                    run.check()
-                    if callback and (run.done in pauses or trainer.is_done) and run.call(callback):
-                        break
-                    if trainer.is_done:  # before saving, since a resumed run would go on
-                        break
-                    run.save_if_due()
+                if run.callback_says_stop() or trainer.is_done:
+                    break
+                run.save_if_due()
             history = History(**run.so_far())
             run.finish(progress)
     return history
@@ -190,13 +183,3 @@ def _fitting(model: PartialBayes) -> Iterator[Callable[[], Any]]:
     finally:
         model.train(was_training).zero_grad()
         model.is_fitting = False
-
-
-def _callback_steps(callback: Any, every: Any, last: int) -> Container[int]:
-    if callback is None:
-        return ()
-    if not callable(callback):
-        raise TypeError(f"callback must be a function of (step, model), got {callback!r:.60}")
-    if isinstance(every, Iterable):
-        return {_checks.count("each step of callback_every", step) for step in every}
-    return {*range(0, last, _checks.count("callback_every", every)), last}

@@ -2,18 +2,19 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from pbnn_core import _random
+from pbnn_core import _checks, _random
 from pbnn_core.models.batches import Batch, Batches
 from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.training.checkpoint import FitCheckpoint, infers_nothing
 from pbnn_core.models.training.plan import Plan, Request
 from pbnn_core.models.training.trainer import Terms, Trainer
 
+_CHECK_EVERY = 50  # steps between looks at the loss; a look waits for the device
 _STATE_VERSION = 2  # it adds the method; a fit that infers nothing writes version 1
 
 
@@ -31,8 +32,8 @@ class Run:
         state: Mapping[str, Any] | None,
         seed: int | None,
         checkpoint: str | os.PathLike[str] | None,
-        *,
-        in_sweeps: bool,
+        callback: Callable[[int, PartialBayes], Any] | None,
+        callback_every: int | Iterable[int],
     ) -> None:
         is_state = isinstance(state, Mapping) and state.get("version") in (1, _STATE_VERSION)
         if state is not None and not is_state:
@@ -45,10 +46,14 @@ class Run:
         if state and state.get("method", "as given") != self.plan.method:
             raise ValueError("state comes from a fit by another method; give the same options")
         self.last, self._state = self.done + self.plan.steps, state
+        self._callback, self._pauses = (
+            callback,
+            _callback_steps(callback, callback_every, self.last),
+        )
         objective = getattr(request.objective, "__name__", type(request.objective).__name__)
         job = {"seed": str(seed), "objective": objective, "steps": [self.done, self.last]}
         self._file = FitCheckpoint(
-            checkpoint, model, data, job | self.plan.job, in_sweeps=in_sweeps
+            checkpoint, model, data, job | self.plan.job, in_sweeps=not callback
         )
         self._curves: list[Terms] = []  # each ``[steps, members]``
         self._unchecked: list[Terms] = []
@@ -77,8 +82,11 @@ class Run:
     def record(self, terms: Terms) -> None:
         self._unchecked.append(terms)
         self.done += 1
+        is_last = self.trainer.is_done or self.done == self.last
+        if is_last or self.done in self._pauses or self.done % _CHECK_EVERY == 0:
+            self._check()
 
-    def check(self) -> None:
+    def _check(self) -> None:
         """After an overflow, the model goes back to the last check but one: at the last, it may
         already have had the weights that overflowed."""
         recent, self._unchecked = self._unchecked, []
@@ -99,10 +107,12 @@ class Run:
             "and y"
         )
 
-    def call(self, callback: Callable[[int, PartialBayes], Any]) -> bool:
+    def callback_says_stop(self) -> bool:
+        if not (self._callback and (self.done in self._pauses or self.trainer.is_done)):
+            return False
         self.trainer.show()
         with self._seeded("callback", self.done):
-            stops = bool(callback(self.done, self.model))
+            stops = bool(self._callback(self.done, self.model))
         self.model.train()
         return stops
 
@@ -114,10 +124,21 @@ class Run:
         return {"terms": terms, "state": place | self.trainer.state()}
 
     def save_if_due(self) -> None:
-        self._file.save_if_due(self.so_far)
+        if not self._unchecked:
+            self._file.save_if_due(self.so_far)
 
     def finish(self, progress: bool) -> None:
         self.trainer.finish(self.done)
         self.plan.conclude(self.seed, progress)  # with the checkpoint still there: it may take long
         self.model.weight_posterior.settle(self.model.weight_layout.loc)
         self._file.finish(self.so_far if self.plan.method == "as given" else None)
+
+
+def _callback_steps(callback: Any, every: Any, last: int) -> Container[int]:
+    if callback is None:
+        return ()
+    if not callable(callback):
+        raise TypeError(f"callback must be a function of (step, model), got {callback!r:.60}")
+    if isinstance(every, Iterable):
+        return {_checks.count("each step of callback_every", step) for step in every}
+    return {*range(0, last, _checks.count("callback_every", every)), last}
