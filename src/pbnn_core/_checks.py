@@ -52,6 +52,8 @@ def returned(name: str, value: Any, shape: tuple[int, ...], advice: str = "") ->
 
 def finite(name: str, values: torch.Tensor) -> None:
     """Waits for the device, so it belongs outside a training step."""
-    if values.is_floating_point() and not values.is_meta and not values.isfinite().all():
+    if not values.is_floating_point() or values.is_meta or values.sum().isfinite():  # with no copy
+        return
+    if not values.isfinite().all():
         row = int(torch.atleast_1d(~values.isfinite()).nonzero()[0, 0])
         raise ValueError(f"{name} must be finite, but row {row} holds a NaN or an infinity")

@@ -93,7 +93,7 @@ def test_the_covariance_and_the_probabilities_are_those_of_the_formula(rule, out
     options = {"count": 12} if rule == "random" else {"select": "last_layer"}
     model = pb.PartialBayes(network, rescale_prior=False, seed=0, **options)
     std = model.condition(x, y, validation=(x[:30], y[:30]))["prior_std"]
-    temperature = (network(x) / model(x, use_means=True)[0, 0]).mean().detach()
+    temperature = model.state_dict()["posterior.temperature"][0]
     logits = network(x) if outputs > 1 else nn.functional.pad(network(x), (1, 0))
     top = nn.functional.one_hot(logits.argmax(1), logits.shape[1]).bool()
     margins = logits[top] - logits.masked_fill(top, -math.inf).logsumexp(1)
@@ -195,6 +195,59 @@ def test_bad_validation_rows_are_named_and_change_nothing():
         with pytest.raises((TypeError, ValueError), match=message):
             model.condition(*training, validation=given)
     assert_close(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
+def test_targets_of_0_and_1_are_labels_for_a_network_that_gives_logits(dtype):
+    x = torch.randn(400, 2)
+    y = torch.bernoulli((3 * x[:, :1]).sigmoid())
+    network = train(pb.mlp(2, 8, 1), x, y, nn.BCEWithLogitsLoss(), 40)
+    (model := pb.PartialBayes(network)).condition(x, y.to(dtype))
+    plain = nn.functional.binary_cross_entropy_with_logits(network(x), y)
+    assert -pb.metrics.log_likelihood(model.predict(x), y) < 1.1 * plain
+    with pytest.raises(ValueError, match="gives probabilities|holds only 0 and 1"):
+        pb.PartialBayes(nn.Sequential(network, nn.Sigmoid())).condition(x, y.to(dtype))
+
+
+def test_what_would_be_misread_or_take_hours_is_refused():
+    network, (x, y), *_ = digits()
+    for module, targets, message in [
+        (nn.Sequential(network, nn.Softmax(1)), y, "gives probabilities"),
+        (network, nn.functional.one_hot(y).float(), "pass class numbers"),
+        (nn.Conv2d(1, 3, 1), torch.randint(3, (len(x), 8, 8)), "192 outputs"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            pb.PartialBayes(module).condition(x, targets)
+
+
+@pytest.mark.parametrize("rule", ["importance", "last layer"])
+def test_the_means_stay_the_users_network_even_if_it_came_in_train_mode(rule):
+    network, training, validation, (x, _), _ = digits()
+    with torch.inference_mode():
+        model = pb.PartialBayes(copy.deepcopy(network).train(), seed=0, **RULES[rule])
+    found = []
+    for _ in range(2):
+        model.condition(*training, validation=validation, seed=0)
+        assert_close(model(3 * x, use_means=True)[0, 0], network(3 * x))
+        found.append(model.predict(x).mean)
+    assert_close(*found)
+    model.load_state_dict({"buffer.stem.1.running_var": torch.ones(1, 8)}, strict=False)
+    with pytest.raises(RuntimeError, match="call condition"):
+        model.predict(x)
+
+
+def test_padded_tokens_take_no_judges_place():
+    network, tokens = (
+        nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 9)),
+        torch.randint(50, (1500, 200)),
+    )
+    logits = network(tokens[:, 0]).detach()
+    labels = torch.full_like(tokens, -100)
+    labels[:, 0] = y = torch.distributions.Categorical(logits=3 * logits).sample()
+    model = pb.PartialBayes(network)
+    model.condition(tokens[:500], labels[:500], validation=(tokens[500:], labels[500:]))
+    assert model.bayesian_counts == (81,)
+    assert nll(model.predict(tokens[:, :1]).mean[:, 0].log(), y) < nll(3 * logits, y) + 0.01
 
 
 def saved_classifier(rule):

@@ -6,6 +6,7 @@ The API page describes both. A state has the lowest version of its format that h
 import contextlib
 import hashlib
 from collections.abc import Collection, Iterator, Mapping
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -61,9 +62,9 @@ def load_state(model: Ensemble, given: State) -> Collection[str]:
     stds = layout.gather(layout.join(dense["std"]))
     model.weight_posterior.restore(layout.counts, stds, dense["posterior"])
     if not absent:
-        model.weight_posterior.settle(layout.loc)
-    elif not all(new[key].equal(own[key]) for key in own if key.startswith("mean.")):
-        model.weight_posterior.settle(layout.loc[:0])  # it belongs to the old weights
+        model.weight_posterior.settle(layout)
+    elif not all(new[key].equal(own[key]) for key in own if key.startswith(("mean.", "buffer."))):
+        cast(Any, model.weight_posterior).found_at = []  # which no weights match
     return own.keys()
 
 
@@ -117,7 +118,7 @@ def load_bayesian_state(model: Ensemble, given: Mapping[str, Tensor]) -> None:
     layout.pack(dense)
     layout.loc.copy_(given["mean"])
     model.weight_posterior.restore(layout.counts, given["std"], part(given, "posterior."))
-    model.weight_posterior.settle(layout.loc)
+    model.weight_posterior.settle(layout)
     model.likelihood.load_state_dict(part(given, "likelihood."))
 
 

@@ -57,7 +57,7 @@ def networks(
     if len(kinds) != 1:
         raise ValueError(
             "network must have trainable parameters, all of one dtype and on one device; "
-            f"got {sorted(map(str, kinds)) or 'none'}"
+            f"got {sorted(map(str, kinds)) or 'none. If it is frozen, call its requires_grad_()'}"
         )
     return made
 

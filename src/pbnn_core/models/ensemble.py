@@ -84,7 +84,7 @@ class Ensemble(nn.Module):
         return posterior.draw(mean, samples, generator)
 
     def current_posterior(self) -> Posterior:  # one that was found for other weights is forgotten
-        return self.weight_posterior.at(self.weight_layout.loc)
+        return self.weight_posterior.at(self.weight_layout)
 
     def outputs(
         self, x: Inputs, draws: Tensor, *, per_member: bool = False, training: bool | None = None
@@ -122,13 +122,16 @@ class Ensemble(nn.Module):
         in ``eval()`` mode too; ``use_means=True`` puts each at its posterior mean. With
         ``per_member``, ``x`` is ``[members, N, ...]``, and each member sees its own rows.
 
-        A Laplace posterior draws from the linearised network, in eval mode, here and in
-        :meth:`outputs` and :meth:`log_likelihood`.
+        A Laplace posterior draws from the linearised network, here and in :meth:`outputs` and
+        :meth:`log_likelihood`. With that or a sampled one, layers are in eval mode.
         """
+        draws, posterior = self._draw(samples, use_means, generator), self.current_posterior()
+        # A posterior that was found after training belongs to the running statistics as they are.
+        training = self.training and (posterior.is_variational or not posterior.is_ready)
+        how = {"training": training, "per_member": per_member}
         if use_means:
-            draws, how = self._draw(samples, True, None), {"per_member": per_member}
-            return self.batched_network(self.weight_layout, draws, x, training=self.training, **how)
-        return self.outputs(x, self._draw(samples, False, generator), per_member=per_member)
+            return self.batched_network(self.weight_layout, draws, x, **how)
+        return self.outputs(x, draws, **how)
 
     def log_likelihood(
         self,
@@ -271,7 +274,7 @@ class Ensemble(nn.Module):
         rows = torch.cat([by_member[member] for member in index.tolist()])
         state = {name: tensor[rows] for name, tensor in posterior.state().items()}
         posterior.restore(layout.counts, posterior.std()[rows], state)
-        posterior.settle(layout.loc)
+        posterior.settle(layout)
         replaced = {
             id(old): layout,
             id(self.weight_posterior): posterior,

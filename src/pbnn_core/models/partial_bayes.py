@@ -85,6 +85,7 @@ class PartialBayes(Ensemble):
         torch.Size([7, 1])
     """
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         network: nn.Module | Callable[[], nn.Module],
@@ -216,7 +217,7 @@ class PartialBayes(Ensemble):
             )
             seed = _random.resolve(seed)
             self.diagnostics = conditioning.of_trained(self, data, held, seed, progress, **options)
-            self.weight_posterior.settle(self.weight_layout.loc)
+            self.weight_posterior.settle(self.weight_layout)
         return self.diagnostics
 
     def summary(self) -> str:

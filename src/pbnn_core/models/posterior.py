@@ -104,11 +104,11 @@ class Posterior(nn.Module):
             count = min(size, samples - start)
             yield torch.cat([self.draw(mean, 1, generator) for _ in range(count)])
 
-    def settle(self, means: Tensor) -> None:
-        """Note the ``means`` of all weights, to which it now belongs."""
+    def settle(self, layout: Layout) -> None:
+        """Note the weights to which it now belongs."""
 
-    def at(self, means: Tensor) -> Self:
-        """Itself; or one that is not ready, if it belongs to other ``means``."""
+    def at(self, layout: Layout) -> Self:
+        """Itself; or one that is not ready, if it belongs to other weights."""
         return self
 
     def outputs(

@@ -222,7 +222,7 @@ class Predictive:
             mean, of_mean, noise = likelihood.moments(output.double())
             epistemic = mean.var(DRAWS, correction=0) + of_mean.mean(DRAWS)
             variances = [epistemic] if noise is None else [epistemic, noise.mean(DRAWS)]
-            return [mean.mean(DRAWS).to(output), *(_root(each).to(output) for each in variances)]
+            return [mean.mean(DRAWS).to(output), *(root(each).to(output) for each in variances)]
 
         return self.by_row(block)
 
@@ -276,7 +276,7 @@ def of_numbers(likelihood: Likelihood, output: Tensor) -> Distribution:
     if is_binary or isinstance(components, Categorical | OneHotCategorical):
         raise TypeError(
             "intervals, quantiles and the cdf need a continuous likelihood or counts, got "
-            f"{type(likelihood).__name__}; class probabilities are in .mean"
+            f"{likelihood.describe()}; class probabilities are in .mean"
         )
     return components
 
@@ -288,7 +288,7 @@ def with_targets(likelihood: Likelihood, output: Tensor, y: Tensor) -> tuple[Dis
     return components, align(y, components).to(output.dtype)
 
 
-def _root(variance: Tensor) -> Tensor:
+def root(variance: Tensor) -> Tensor:
     """With a gradient of 0, and not of NaN, where it is 0."""
     return variance.where(variance != 0, 1).sqrt() * (variance != 0)
 

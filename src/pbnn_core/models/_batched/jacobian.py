@@ -91,11 +91,13 @@ class Jacobian:
                 (lambda _: [directions[:, rows]]) if isinstance(directions, Tensor) else directions
             )
 
-        layout, x = self.layout, inputs.apply(lambda part: self._kept(part).clone(), x)
+        layout, x = self.layout, inputs.apply(self._kept, x)
         first = inputs.take(x, 0) if per_member else x
         probe, room = self.probe(first), _NUMBERS.get(layout.loc.device.type, 2**22)
         if not probe.is_independent:
-            yield from self._together(x, per_member, along(slice(None)), room)
+            yield from self._together(
+                inputs.apply(torch.clone, x), per_member, along(slice(None)), room
+            )
             return
         x = inputs.apply(lambda part: part.transpose(0, 1) if per_member else part[:, None], x)
         gradients = (probe.outputs if directions is each_output else 1) * len(layout.index)
@@ -110,7 +112,7 @@ class Jacobian:
         slices = [slice(start, min(start + size, count)) for start in range(0, count, size)]
         for rows in self.slices(first, gradients) if route == self._by_taps else slices:
             with self._differentiable_twice():
-                output, found = route(inputs.take(x, rows), along(rows))
+                output, found = route(inputs.apply(torch.clone, inputs.take(x, rows)), along(rows))
             yield rows, self._kept(output), self._kept(found)
 
     def _kept(self, tensor: Tensor) -> Tensor:

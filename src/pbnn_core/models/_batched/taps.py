@@ -156,5 +156,6 @@ def last_layer(network: BatchedNetwork, layout: Layout, x: Inputs) -> list[str]:
         is_alone = len(names) == len([*layer.parameters()]) and {uses[n] for n in names} == {2}
         forms = [result, result.log_softmax(-1)][: 1 + (result.shape[-1] > 1)]
         is_output = any(output.flatten().equal(form.flatten()) for form in forms)
+        is_output &= result.shape[-1] in (1, output.shape[-1])
         return names if isinstance(layer, nn.Linear) and is_alone and is_output else []
     return []

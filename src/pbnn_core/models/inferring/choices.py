@@ -18,8 +18,8 @@ from pbnn_core.models.priors import GaussianPrior
 
 #: The most weights of a member that a Laplace posterior takes, unless it is given more.
 LAPLACE_WEIGHTS = 1000
-#: With more than these it is too slow to be chosen unasked.
-AFFORDABLE_WEIGHTS = 3000
+#: With more than these, or so many outputs a row, it is too slow to be chosen unasked.
+AFFORDABLE_WEIGHTS, AFFORDABLE_OUTPUTS = 3000, 100
 #: Forms of the Laplace posterior that ``condition`` gives a classifier.
 PROBIT: dict[str, Any] = {"probit": Probit, "last layer": LastLayer}
 _LIKELIHOODS: dict[str, Any] = {

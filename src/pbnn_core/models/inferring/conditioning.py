@@ -13,7 +13,14 @@ from pbnn_core.models._batched import taps
 from pbnn_core.models._batched.jacobian import Jacobian
 from pbnn_core.models.batches import Batches, LoaderBatches
 from pbnn_core.models.ensemble import Ensemble
-from pbnn_core.models.inferring import calibration, choices, held_out, importance, scales
+from pbnn_core.models.inferring import (
+    calibration,
+    choices,
+    held_out,
+    importance,
+    pretrained,
+    scales,
+)
 from pbnn_core.models.inferring.held_out import HeldOut
 from pbnn_core.models.inferring.pilot import Pilot
 from pbnn_core.models.posteriors import curvature, laplace
@@ -47,7 +54,7 @@ def check_options(model: Ensemble) -> None:
 
 def choose(model: Ensemble, data: Batches, has_validation: bool, tune_prior: bool | None) -> None:
     """For a model that is conditioned without a fit, and so is taken to be trained."""
-    choices.infer_likelihood(model, data)
+    pretrained.read_outputs(model, data)
     data.checked()
     is_auto = model.inference == "auto" and not choices.needs_kl(model)
     if is_auto:
@@ -72,7 +79,15 @@ def choose(model: Ensemble, data: Batches, has_validation: bool, tune_prior: boo
         _choose_weights(model, data, head if takes_head else [], is_probit)
     places = Jacobian(model.batched_network, layout).places
     is_head = all([*own] == head for own in places) and set(layout.counts) == {layout.size_of(head)}
-    if is_probit and (is_head or has_one_margin):
+    outputs = data.first_output.shape[3:].numel()
+    is_probit = is_probit and (is_head or has_one_margin)
+    if is_auto and tunes and outputs > choices.AFFORDABLE_OUTPUTS and not is_probit:
+        raise ValueError(
+            f"a Laplace posterior would take a backward pass for each of a row's {outputs:,} "
+            "outputs. Only a classifier's own last linear layer avoids that; or say "
+            "inference='laplace', and wait"
+        )
+    if is_probit:
         choices.set_family(model, "last layer" if is_head else "probit")
     elif is_auto or model.inferred.get("family") in choices.PROBIT:
         choices.set_family(model, "laplace")
@@ -83,7 +98,7 @@ def _choose_weights(model: Ensemble, data: Batches, head: list[str], is_probit: 
     convolutional layers, whose gradients are cheap."""
     layout, counts, eligible = model.weight_layout, model.bayesian_counts, model.eligible
     count, x = min(layout.size_of(eligible), choices.LAPLACE_WEIGHTS), data.first_set[0]
-    if count < layout.size_of(eligible) and model.selects_at_random:
+    if (count < layout.size_of(eligible) or head and is_probit) and model.selects_at_random:
         if "count" in model.unsaid and head and not model.selects_by_importance:
             model.eligible, count = head, layout.size_of(head)
         elif data.probe.is_independent:

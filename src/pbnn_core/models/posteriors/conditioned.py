@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from pbnn_core.models._batched.layout import Layout
 from pbnn_core.models.batches import Batches
 from pbnn_core.models.ensemble import Ensemble
 from pbnn_core.models.posterior import Posterior
@@ -26,7 +27,7 @@ class Conditioned(Posterior):
     saved_as: str
     #: Whether ``condition`` takes ``on_a_sample=True``, and is then quick enough to be calibrated.
     has_shortcut = False
-    found_at: int | None = None
+    found_at: list[int] | None = None
 
     def __init__(self, counts: Sequence[int], std: Tensor) -> None:
         super().__init__(counts, std)
@@ -48,11 +49,11 @@ class Conditioned(Posterior):
         """A copy that stays as this is now. Its tensors are replaced, and never overwritten."""
         return copy.deepcopy(self, {id(tensor): tensor.detach() for tensor in self.buffers()})
 
-    def settle(self, means: Tensor) -> None:
-        self.found_at = _fingerprint(means) if self.is_ready else None
+    def settle(self, layout: Layout) -> None:
+        self.found_at = _fingerprint(layout) if self.is_ready else None
 
-    def at(self, means: Tensor) -> Self:
-        if self.found_at is None or _fingerprint(means) in (None, self.found_at):
+    def at(self, layout: Layout) -> Self:
+        if self.found_at is None or _fingerprint(layout) in (None, self.found_at):
             return self
         return self.sharing().forget()
 
@@ -66,8 +67,10 @@ class Conditioned(Posterior):
         raise NotImplementedError
 
 
-def _fingerprint(means: Tensor) -> int | None:
-    """It changes with any weight, but not with the dtype or the device."""
-    if means.is_meta or torch.compiler.is_compiling():
+def _fingerprint(layout: Layout) -> list[int] | None:
+    """It changes with any weight or running statistic, but not with the dtype or the device."""
+    if layout.loc.is_meta or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return None
-    return int(means.detach().float().view(torch.int32).sum())
+    tensors = layout.loc.detach(), *layout.held("stateful").values()
+    bits = (tensor.flatten().float().view(torch.int32) for tensor in tensors)
+    return torch.stack([each[::step].sum() for each in bits for step in (1, 7)]).tolist()

@@ -82,7 +82,7 @@ class LastLayer(Probit):
                 features.append(psi * taps.units.get("unit", 1) * 0.5 ** (is_binary / 2))
             yield rows, torch.stack(outputs)[None], features
 
-    def blocks(
+    def logits(
         self, jacobian: Jacobian, x: Inputs, deviations: Tensor, per_member: bool = False
     ) -> Iterator[Tensor]:
         if per_member:

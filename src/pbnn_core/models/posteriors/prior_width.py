@@ -9,14 +9,14 @@ is what it would be if that row were left out.
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pbnn_core import _random
 
-_ROWS, _LOGITS = 5000, 2**20  # about as many as judge, at most
+_FEWEST_ROWS, _MOST_ROWS, _LOGITS = 500, 5000, 2**20  # that judge
 _VARIANCES = [
     0,
     *(10 ** (half / 2) for half in range(-4, 7)),
@@ -26,37 +26,53 @@ _SHARE = 0.03  # of the network's own entropy, without them
 _PULL = 2.0  # on the temperature's logarithm, which matters only if few rows are misjudged
 
 
+class Rows(NamedTuple):
+    f: Tensor  # logits, [n, labels, classes]
+    y: Tensor  # [n, labels]
+    counts: Tensor  # how much each label counts
+    psi: Tensor  # features in units of the prior, [n, k]
+    w: Tensor  # each row's weight in the curvature, [n]
+
+
 class Judges:
-    """A random sample of the rows that it is given."""
+    """Of each member's labelled rows, a random sample: those with the smallest random keys."""
 
-    def __init__(self, output: Tensor, rows: int) -> None:
-        positions, logits = output.shape[3:-1].numel(), output.shape[3:].numel()
-        self._share = min(_ROWS / positions, _LOGITS / logits) / rows
-        self._stream, self.has_labels = _random.generator(0), False
-        self.rows: dict[int, list[list[Tensor]]] = defaultdict(list)
+    def __init__(self) -> None:
+        self._stream = _random.generator(0)
+        self._parts: dict[int, list[list[Tensor]]] = defaultdict(list)
 
-    def add(
-        self, member: int, f: Tensor, y: Tensor | None, counts: Tensor, psi: Tensor, w: Tensor
-    ) -> None:
-        """``w`` is each row's weight in the curvature. Logits are ``[rows, labels, classes]``."""
-        chosen = (torch.rand(len(f), generator=self._stream) < self._share).to(f.device)
-        chosen &= counts.any(1)
-        f, self.has_labels = f[chosen].double(), y is not None
-        f = (f - f.amax(2, keepdim=True)).clamp_min(-1e4)  # a mask may have set some to -inf
-        if y is None:
-            true = (f.softmax(2) * f).sum(2)
-        else:
-            true = f.gather(2, y[chosen, :, None].long())[..., 0]
-        self.rows[member].append([f, true, counts[chosen].double(), psi[chosen], w[chosen]])
+    def add(self, member: int, rows: Rows) -> None:
+        keys = torch.rand(len(rows.f), generator=self._stream).to(rows.f.device)
+        self._parts[member].append([each[rows.counts.any(1)] for each in (keys, *rows)])
+        if sum(len(part[0]) for part in self._parts[member]) > 2 * self._most(rows.f):
+            self._parts[member] = [self._sample(member)]
+
+    def _most(self, f: Tensor) -> int:
+        return min(max(_LOGITS // f.shape[1:].numel(), _FEWEST_ROWS), _MOST_ROWS)
+
+    def _sample(self, member: int) -> list[Tensor]:
+        keys, f, *others = map(torch.cat, zip(*self._parts[member], strict=True))
+        kept = keys.argsort()[: self._most(f)]
+        return [each[kept] for each in (keys, f, *others)]
+
+    def by_member(self) -> list[Rows]:
+        return [Rows(*self._sample(member)[1:]) for member in self._parts]
 
 
-def widest_harmless(judges: Judges, spectra: Sequence[Any]) -> tuple[float, float]:
+def widest_harmless(
+    judges: Judges, spectra: Sequence[Any], *, has_labels: bool
+) -> tuple[float, float]:
     """The prior's precision tau, and the temperature. ``spectra`` are the eigenvalues and vectors
     of each member's curvature."""
-    members = [list(map(torch.cat, zip(*rows, strict=True))) for rows in judges.rows.values()]
-    f, true, counts = (torch.cat([rows[i] for rows in members]) for i in range(3))
+    members = judges.by_member()
+    f, y, counts = map(torch.cat, zip(*(rows[:3] for rows in members), strict=True))
     if not len(f):
         raise ValueError("there is no labelled row of positive weight to tune the posterior on")
+    f, counts = (f - f.amax(2, keepdim=True)).double().clamp_min(-1e4), counts.double()  # no -inf
+    true = f.gather(2, y[..., None])[..., 0]
+    # Labels that are all judged rightly would ask for ever sharper probabilities.
+    if not (has_labels := has_labels and bool((true * counts).any())):
+        true = (f.softmax(2) * f).sum(2)
     typical = float(torch.cat([psi.square().sum(1) for *_, psi, _ in members]).median()) or 1.0
     taus = [typical / max(variance, 1e-9) for variance in _VARIANCES]
     variances = []
@@ -67,12 +83,12 @@ def widest_harmless(judges: Judges, spectra: Sequence[Any]) -> tuple[float, floa
     losses, sharpness = [], [0.0]
     for v in torch.cat(variances).T:
         softening = (1 + math.pi / 4 * v[:, None]).rsqrt()
-        logits, pull = (f * softening[..., None], true * softening), _PULL * judges.has_labels
+        logits, pull = (f * softening[..., None], true * softening), _PULL * has_labels
         sharpness.append(_likeliest_sharpness(*logits, counts, pull, sharpness[-1]))
         z, z_true = (each * math.exp(sharpness[-1]) for each in logits)
         losses.append((counts * (z.logsumexp(2) - z_true)).sum(1) / counts.sum(1).mean())
     best = min(losses, key=torch.mean)
-    allowed = _HARM if judges.has_labels else _SHARE * float(best.mean())
+    allowed = _HARM if has_labels else _SHARE * float(best.mean())
     harms = [
         (loss - best).mean() + (loss - best).std(correction=0) / len(f) ** 0.5 for loss in losses
     ]

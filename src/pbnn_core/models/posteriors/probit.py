@@ -11,7 +11,7 @@ one backward pass for any number of classes, and w is the Fisher information in 
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,8 +27,8 @@ from pbnn_core.models.ensemble import Ensemble
 from pbnn_core.models.likelihoods import Likelihood, widened
 from pbnn_core.models.likelihoods.base import ignored
 from pbnn_core.models.posteriors.laplace import Blocks, Laplace
-from pbnn_core.models.posteriors.prior_width import Judges, widest_harmless
-from pbnn_core.models.predictive import DRAWS, Marginalised, Predictive
+from pbnn_core.models.posteriors.prior_width import Judges, Rows, widest_harmless
+from pbnn_core.models.predictive import DRAWS, Marginalised, Predictive, root
 
 _PAIRS = (
     50  # pairs of draws of a row's logits, for the part of its entropy that comes from the weights
@@ -37,6 +37,23 @@ _PAIRS = (
 
 class Probit(Laplace):
     saved_as, has_shortcut = "probit_root", False
+    #: It divides the logits of every draw. All ``[K]`` entries are equal.
+    temperature: Tensor
+
+    def __init__(self, counts: Sequence[int], std: Tensor) -> None:
+        super().__init__(counts, std)
+        self.register_buffer("temperature", torch.ones_like(std))
+
+    def state(self) -> dict[str, Tensor]:
+        return super().state() | {"temperature": self.temperature}
+
+    def blocks(self, *arguments: Any, **options: Any) -> Iterator[Tensor]:
+        return (block / self.temperature[0] for block in self.logits(*arguments, **options))
+
+    def logits(
+        self, jacobian: Jacobian, x: Inputs, deviations: Tensor, per_member: bool = False
+    ) -> Iterator[Tensor]:
+        return super().blocks(jacobian, x, deviations, per_member)
 
     def features(
         self, jacobian: Jacobian, x: Inputs, is_binary: bool
@@ -46,8 +63,7 @@ class Probit(Laplace):
         def margin(output: Tensor) -> list[Tensor]:
             if is_binary:
                 return [torch.full_like(output, 0.5**0.5)]
-            unit = jacobian.layout.units.get("unit", torch.ones(1, 1)).to(output.device)
-            slope = _margin(widened(output) / unit[:, None])[1]  # the same at any temperature
+            slope = _margin(widened(output))[1]
             return [slope / slope.norm(dim=-1, keepdim=True)]
 
         for rows, output, gradients in jacobian(x, directions=margin):
@@ -59,8 +75,8 @@ class Probit(Laplace):
 
     def keep(self, roots: list[Tensor]) -> None:
         self.deviations = self.inclusion.new_zeros(len(self.inclusion), max(self.counts))
-        for rows, root in zip(self.roots(), roots, strict=True):
-            rows.copy_(root)
+        for rows, R in zip(self.roots(), roots, strict=True):
+            rows.copy_(R)
 
     def condition(
         self,
@@ -74,69 +90,48 @@ class Probit(Laplace):
     ) -> dict[str, Tensor]:
         """It also sets tau and a temperature: see ``prior_width.py``."""
         self.check_options(options.keys() - {"tune_prior"})
-        layout, scales = model.weight_layout, self.scales()
-        unit = layout.units.get("unit", torch.ones(1, 1)) * model.inferred.get(
-            "laplace_temperature", 1
-        )
-        layout.set_units(layout.units | {"unit": unit})  # as it was without any earlier posterior
-        jacobian, judges = (
-            Jacobian(model.batched_network, layout),
-            Judges(data.first_output, (validation or data).size),
-        )
+        jacobian, scales = Jacobian(model.batched_network, model.weight_layout), self.scales()
         curvatures = [scale.new_zeros(len(scale), len(scale)).double() for scale in scales]
-        for member, f, _, counts, psi in self._rows(model, jacobian, data, progress):
-            top, slope = _margin(f)
-            w = (counts * top * (1 - top) * slope.square().sum(2)).mean(1)
-            curvatures[member] += (psi * w[:, None]).T @ psi
+        judges = Judges()
+        for member, rows in self._rows(model, jacobian, data, progress):
+            top, slope = _margin(rows.f)
+            w = (rows.counts * top * (1 - top) * slope.square().sum(2)).mean(1)
+            curvatures[member] += (rows.psi * w[:, None]).T @ rows.psi
             if validation is None:
-                judges.add(member, f, None, counts, psi, w)
-        for member, f, y, counts, psi in (
-            self._rows(model, jacobian, validation, progress) if validation else ()
-        ):
-            judges.add(member, f, y, counts, psi, 0 * psi[:, 0])
+                judges.add(member, rows._replace(w=w))
+        if validation is not None:
+            for member, rows in self._rows(model, jacobian, validation, progress):
+                judges.add(member, rows)
         if not all(curvature.isfinite().all() for curvature in curvatures):
             raise FloatingPointError("the network's outputs or gradients are not finite")
         spectra = [torch.linalg.eigh(curvature) for curvature in curvatures]
-        tau, temperature = widest_harmless(judges, spectra)
-        self.keep(
-            [
-                temperature * scale[:, None] * vectors * (values.clamp_min(0) + tau).rsqrt()
-                for scale, (values, vectors) in zip(scales, spectra, strict=True)
-            ]
-        )
-        layout.set_units(layout.units | {"unit": unit / temperature})
-        model.inferred["laplace_temperature"], std = temperature, temperature / math.sqrt(tau)
+        tau, temperature = widest_harmless(judges, spectra, has_labels=validation is not None)
+        roots = (vectors * (values.clamp_min(0) + tau).rsqrt() for values, vectors in spectra)
+        self.keep([temperature * s[:, None] * R for s, R in zip(scales, roots, strict=True)])
+        self.temperature, std = torch.full_like(self.inclusion, temperature), temperature / tau**0.5
         if "prior" in model.unsaid:
             model.inferred["prior_std"] = model.prior.std = std  # type: ignore[assignment]
         return {"prior_std": self.inclusion.new_full((model.members,), std)}
 
     def _rows(
         self, model: Ensemble, jacobian: Jacobian, data: Batches, progress: bool
-    ) -> Iterator[tuple[int, Tensor, Tensor, Tensor, Tensor]]:
-        """A member; logits ``[n, labels, classes]``; the labels and how much they count, each
-        ``[n, labels]``; and the features in units of the prior, ``[n, k]``."""
+    ) -> Iterator[tuple[int, Rows]]:
+        """Some rows of one member at a time. Each token of a sequence counts as a row."""
         likelihood, scales = model.likelihood, self.scales()
         with _progress.bar(data.size, "condition", show=progress) as bar:
             for x, targets, weights in data.one_pass():
                 inputs.check_finite(x)
-                for rows, output, features in self.features(jacobian, x, is_binary(likelihood)):
-                    likelihood.check_targets(targets[rows], output)
+                for some, output, features in self.features(jacobian, x, is_binary(likelihood)):
+                    likelihood.check_targets(targets[some], output)
                     for member, psi in enumerate(features):
                         f = widened(output[0, member]).reshape(len(psi), -1)
                         f = torch.stack([0 * f, f], 2) if is_binary(likelihood) else f[:, None]
-                        y = targets[rows].reshape(f.shape[:2])
-                        counts = (~ignored(likelihood, y)).to(f)
-                        if weights is not None:
-                            counts *= weights[member, rows].repeat_interleave(
-                                len(y) // output.shape[2]
-                            )[:, None]
-                        yield (
-                            member,
-                            f,
-                            y.where(counts > 0, torch.zeros_like(y)),
-                            counts,
-                            psi * scales[member],
-                        )
+                        counts = (~ignored(likelihood, targets[some])).to(f)
+                        counts = counts.reshape(output.shape[2], -1)
+                        counts = counts if weights is None else counts * weights[member, some, None]
+                        y, counts = (each.reshape(f.shape[:2]) for each in (targets[some], counts))
+                        psi = psi * scales[member]
+                        yield member, Rows(f, y.long() * (counts > 0), counts, psi, 0 * psi[:, 0])
                     bar.update(output.shape[2])
 
     def marginalised(
@@ -147,7 +142,8 @@ class Probit(Laplace):
                 for _, output, features in self.features(jacobian, x, is_binary(likelihood)):
                     pairs = zip(features, self.roots(), strict=True)
                     v = torch.stack([(psi @ R).square().sum(1) for psi, R in pairs])
-                    f = widened(output).reshape(*v.shape, -1)
+                    f = widened(output).reshape(*v.shape, -1) / self.temperature[0]
+                    v = v / self.temperature[0] ** 2
                     yield torch.stack([f, v[..., None].expand_as(f)], -1).view(*output.shape, 2)
 
         marginal = Predictive(logits_and_variances, _Averaged(likelihood))
@@ -176,6 +172,9 @@ class _Averaged(Likelihood):
     def distribution(self, output: Tensor) -> Distribution:
         f, v = output.unbind(-1)
         return self.likelihood.distribution(f * (1 + math.pi / 4 * v).rsqrt())
+
+    def describe(self) -> str:
+        return self.likelihood.describe()
 
 
 class _ProbitPredictive(Marginalised):
@@ -208,7 +207,7 @@ class _ProbitPredictive(Marginalised):
 
     @property
     def aleatoric_std(self) -> Tensor:
-        return (self.std.square() - self.epistemic_std.square()).sqrt()
+        return root(self.std.square() - self.epistemic_std.square())
 
     @property
     def std(self) -> Tensor:

@@ -30,8 +30,6 @@ from pbnn_core.models.training.trainer import Trainer
 SAMPLED_ROWS = 2500
 # A step of the sampler takes all rows: these bound rows times weights, and times activations.
 _SAMPLED_PRODUCTS, _SAMPLED_ACTIVATIONS = 2**24, 2**20
-# Beyond this, a Laplace posterior is too slow to be chosen unasked.
-_AFFORDABLE_OUTPUTS = 100
 _ADAM_STEPS, _ADAM_RATE = 1000, 0.01
 _PATIENCE = 4  # times its usual steps that the sampler may take to mix, if it was asked for
 
@@ -204,7 +202,7 @@ def _choose(
 
 def _affords_laplace(data: Batches, weights: int) -> bool:
     has_few_outputs = (
-        data.has_one_label or data.first_output.shape[3:].numel() <= _AFFORDABLE_OUTPUTS
+        data.has_one_label or data.first_output.shape[3:].numel() <= choices.AFFORDABLE_OUTPUTS
     )
     return data.probe.is_independent and weights <= choices.AFFORDABLE_WEIGHTS and has_few_outputs
 

@@ -130,7 +130,7 @@ class Run:
     def finish(self, progress: bool) -> None:
         self.trainer.finish(self.done)
         self.plan.conclude(self.seed, progress)  # with the checkpoint still there: it may take long
-        self.model.weight_posterior.settle(self.model.weight_layout.loc)
+        self.model.weight_posterior.settle(self.model.weight_layout)
         self._file.finish(self.so_far if self.plan.method == "as given" else None)
 
 
