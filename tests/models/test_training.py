@@ -36,9 +36,11 @@ def same(first, second, **tolerance):
     block=st.sampled_from([1, 300, 2**17]),
     std=st.sampled_from([None, 0.3]),
     weighted=st.booleans(),
+    kl=st.sampled_from(["sampled", "closed"]),
+    centre=st.sampled_from(["zero", "start"]),
 )
 def test_the_cache_blocked_objective_equals_autograd(
-    hidden, activation, fractions, outputs, samples, block, std, weighted
+    hidden, activation, fractions, outputs, samples, block, std, weighted, kl, centre
 ):
     fast = pb.PartialBayes(
         lambda: pb.mlp(2, *hidden, outputs, activation=activation),
@@ -46,7 +48,9 @@ def test_the_cache_blocked_objective_equals_autograd(
         likelihood=pb.GaussianLikelihood(std),
         initial_std=0.2,
         inference="mean_field",
-        kl="sampled",
+        kl=kl,
+        prior=pb.GaussianPrior(0.7),
+        prior_center=centre,
         seed=0,
     ).double()
     plain = copy.deepcopy(fast)

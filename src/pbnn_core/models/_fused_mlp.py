@@ -58,7 +58,7 @@ class SquaredError:
 
     def __init__(self, model: Ensemble, data: Any, samples: int) -> None:
         layout, layers = model.weight_layout, list(model.batched_network.template.module)
-        rows, self.member = data.batch_size, model.weight_posterior.member
+        rows = data.batch_size
         room = max(_BLOCK // (rows * sum(layer.out_features for layer in layers[::2])), 1)
         members = math.ceil(layout.members / math.ceil(layout.members / room))
         group = max(g for g in range(1, room // members + 1) if samples % g == 0)
@@ -68,7 +68,6 @@ class SquaredError:
             for first in range(0, layout.members, members)
         ]
 
-    @torch.no_grad()
     def __call__(self, table: Tensor, draws: Tensor, batch: Batch) -> tuple[Tensor, ...]:
         """Half of each member's squared error, summed over the rows and the ``draws``
         ``[samples, K]``; and its gradients in the points of ``table`` and in the draws."""
@@ -76,32 +75,10 @@ class SquaredError:
         x = x if x.ndim == 3 else x[None]
         y = y.reshape(*x.shape[:2], -1).mT.to(table.dtype)
         results = [block.run(table, draws, x.mT, y, weights) for block in self.blocks]
+        if len(results) == 1:
+            return results[0]
         errors, in_points, in_draws = zip(*results, strict=True)
         return torch.cat(errors), torch.cat(in_points), torch.cat(in_draws, 1)
-
-    def log_likelihood(self, model: Ensemble, draws: Tensor, batch: Batch) -> Tensor:
-        """Each member's total over the rows, averaged over the draws, for autograd."""
-        (x, y, weights), likelihood = batch, model.likelihood
-        error = _Differentiated.apply(model.weight_layout.loc, draws, self, batch) / len(draws)
-        targets = (
-            y.numel() / x.shape[:-1].numel() * (x.shape[-2] if weights is None else weights.sum(1))
-        )
-        log_std = likelihood.noise_parameter
-        log_std = error.new_tensor(likelihood.std).log() if log_std is None else log_std[:, 0]
-        return -error * (-2 * log_std).exp() - targets * (log_std + math.log(2 * math.pi) / 2)
-
-
-class _Differentiated(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, table: Tensor, draws: Tensor, run: SquaredError, batch: Batch) -> Tensor:
-        error, ctx.in_points, ctx.in_draws = run(table, draws, batch)
-        ctx.member = run.member
-        return error
-
-    @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
-        by_weight = slope.index_select(0, ctx.member)
-        return ctx.in_points.mul_(slope[:, None]), ctx.in_draws.mul_(by_weight), None, None
 
 
 class _Block:

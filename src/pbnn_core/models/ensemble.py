@@ -189,15 +189,12 @@ class Ensemble(nn.Module):
         With ``per_member``, ``x`` and ``y`` are ``[members, N, ...]``. A dict ``x`` may hold
         the targets as ``"labels"``.
         """
-        draws = self.training_draws(samples, generator)
+        # A posterior that is found after training needs the mode alone.
+        is_variational = self.weight_posterior.is_variational
+        draws = self._draw(samples if is_variational else 1, not is_variational, generator)
         log_likelihood = self.log_likelihood(x, y, draws, per_member=per_member)
         penalties = self.penalties(draws)
         return negative_elbo(log_likelihood, penalties, dataset_size=dataset_size, weights=weights)
-
-    def training_draws(self, samples: int, generator: torch.Generator | None) -> Tensor:
-        # A posterior that is found after training needs the mode alone.
-        is_variational = self.weight_posterior.is_variational
-        return self._draw(samples if is_variational else 1, not is_variational, generator)
 
     def loss(
         self, x: Inputs, y: Tensor | None = None, *, dataset_size: int, **options: Any

@@ -94,6 +94,8 @@ class Posterior(nn.Module):
 
     def sum_by_member(self, values: Tensor) -> Tensor:
         """From ``[..., K]`` to ``[..., members]``."""
+        if values.ndim == 1 and values.is_cpu and not torch.is_grad_enabled():  # it is faster
+            return torch.segment_reduce(values, "sum", lengths=torch.tensor(self.counts))
         totals = values.new_zeros(*values.shape[:-1], len(self.counts))
         return totals.index_add(-1, self.member, values)
 

@@ -33,6 +33,11 @@ def of_tensor(tensor: Tensor) -> list[Any]:
     return list(_registry(tensor.register_hook).values())
 
 
+def on_parameters(model: nn.Module) -> bool:
+    moving = (p for p in model.parameters() if p.requires_grad)
+    return any(of_tensor(p) or _registry(p.register_post_accumulate_grad_hook) for p in moving)
+
+
 def on_layer(layer: nn.Module) -> bool:
     """Whether it holds any function: a hook, or a ``forward`` of its own."""
     tables = [vars(layer), *(each for each in vars(layer).values() if isinstance(each, dict))]

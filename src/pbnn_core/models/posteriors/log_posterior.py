@@ -78,13 +78,14 @@ class LogPosterior:
         ):
             return None
         squared_error = _fused_mlp.SquaredError(model, self.data, self.chains)
+        table = model.weight_layout.loc
         std: Any = model.likelihood.std
         variances = std**2 * torch.ones_like(model.weight_layout.loc[:, :1])
         noise_precision = 1 / variances[model.weight_posterior.member, 0]
         prior_precision = (model.prior.std * self._unit) ** -2
 
         def at(positions: Tensor) -> Tensor:
-            _, _, slopes = squared_error(model.weight_layout.loc, self.weights(positions), batch)
+            _, _, slopes = squared_error(table, self.weights(positions.detach()), batch)
             return -self._padded(noise_precision * slopes) - prior_precision * positions
 
         return at

@@ -6,14 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from pbnn_core import _cuda_graph, _random
-from pbnn_core.models import _fused_mlp
-from pbnn_core.models.batches import Batch, Batches, TensorBatches
+from pbnn_core.models.batches import Batch, Batches
 from pbnn_core.models.ensemble import Ensemble
-from pbnn_core.models.objectives import negative_elbo
-from pbnn_core.models.partial_bayes import PartialBayes
+from pbnn_core.models.training import by_hand
 from pbnn_core.models.training.step import Objective, Step
 from pbnn_core.models.training.trainer import Terms, Trainer, check_sizes, set_streams
 
@@ -36,7 +33,9 @@ class Adam(Trainer):
         self.optimizer = torch.optim.Adam(self.parameters, lr=0.0, fused=fused)
         options = {"dataset_size": data.size, "samples": samples}
         options |= {"per_member": True} if data.per_member else {}  # an objective need not know it
-        loss = objective or _elbo(model, data, samples)
+        loss: Objective = objective or Ensemble.loss_terms
+        if objective is None and by_hand.serves(model, data):
+            loss = by_hand.ByHand(model, data, samples)
         step = Step(model, loss, self.optimizer, seed, **options)
         is_known = objective is None or _cuda_graph.is_capturable(objective)
         self.update = step.replayed(steps) if is_known else step
@@ -65,21 +64,3 @@ class Adam(Trainer):
         check_sizes(own, [adam[i]["exp_avg"] for i in sorted(adam)])
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": adam})
         set_streams(self.streams, state["streams"])
-
-
-def _elbo(model: Ensemble, data: Any, samples: int) -> Objective:
-    """The model's ``loss_terms``; with the log-likelihood by a faster route, if there is one."""
-    is_plain = type(model) is PartialBayes and isinstance(data, TensorBatches)
-    if not (is_plain and _fused_mlp.serves(model, data.example[0])):
-        return Ensemble.loss_terms
-    varies = model.weight_posterior.is_variational and any(model.bayesian_counts)
-    squared_error = _fused_mlp.SquaredError(model, data, count := samples if varies else 1)
-
-    def loss_terms(
-        model: Ensemble, x: Tensor, y: Tensor, *, weights: Any, generator: Any, **_: Any
-    ) -> Terms:
-        draws = model.training_draws(count, generator)
-        average = squared_error.log_likelihood(model, draws, (x, y, weights)) / data.batch_size
-        return negative_elbo(average[None, :, None], model.penalties(draws), dataset_size=data.size)
-
-    return loss_terms

@@ -9,6 +9,7 @@ from torch import Tensor
 from pbnn_core import _cuda_graph, _random
 from pbnn_core.models.batches import Batch
 from pbnn_core.models.ensemble import Ensemble
+from pbnn_core.models.training.by_hand import ByHand
 from pbnn_core.models.training.trainer import Terms
 
 Objective = Callable[..., Mapping[str, Tensor]]
@@ -34,7 +35,8 @@ class Step:
         shape = (self.model.members,)
         if not isinstance(terms, Mapping) or any(t.shape != shape for t in terms.values()):
             raise ValueError(f"objective must return a dict of tensors of shape {shape}")
-        torch.stack(list(terms.values())).sum().backward()
+        if not isinstance(self.objective, ByHand) or not self.objective.knows_penalties:
+            torch.stack(list(terms.values())).sum().backward()
         self.optimizer.step()
         return {name: term.detach() for name, term in terms.items()}
 
