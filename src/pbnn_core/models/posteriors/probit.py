@@ -110,7 +110,7 @@ class Probit(Laplace):
         self.keep([temperature * s[:, None] * R for s, R in zip(scales, roots, strict=True)])
         self.temperature, std = torch.full_like(self.inclusion, temperature), temperature / tau**0.5
         if "prior" in model.unsaid:
-            model.inferred["prior_std"] = model.prior.std = std  # type: ignore[assignment]
+            model.inferred["prior_std"] = model.prior.std = std
         return {"prior_std": self.inclusion.new_full((model.members,), std)}
 
     def _rows(
