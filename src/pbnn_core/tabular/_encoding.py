@@ -83,10 +83,11 @@ def _learn_text(column: pd.Series, repeats: np.ndarray) -> Column:
     identifier = bool((counts == 1).sum() > max(counts.sum() / 5, 5))
     rare = [] if identifier and not has_effects else counts.index[len(kept) :].tolist()
     if len(counts) > 20 and recurring.sum() < counts.sum() / 2:
-        if (pd.to_numeric(counts.index, errors="coerce") % 1 > 0).mean() > 0.5:
+        numbers = pd.to_numeric(counts.index.to_series(), errors="coerce")
+        if column.dtype != "category" and (numbers % 1 > 0).mean() > 0.5:
             raise ValueError(
                 f"column {column.name!r} holds numbers as text, such as {counts.index[0]!r}; "
-                "convert it with pandas.to_numeric, or drop it if it is an identifier"
+                "convert it with pandas.to_numeric, or with astype('category') if they are labels"
             )
         warnings.warn(
             f"column {column.name!r} is text with {len(counts)} distinct values, most of them in "

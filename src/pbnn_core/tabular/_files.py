@@ -18,7 +18,7 @@ from pbnn_core._files import write_atomically
 from pbnn_core._progress import bar
 from pbnn_core.datasets._tables import Conventions, Reading, read_like
 from pbnn_core.datasets._values import decimal_marks, tidy
-from pbnn_core.tabular._columns import UnfamiliarRowsWarning, as_text
+from pbnn_core.tabular._columns import UnfamiliarRowsWarning, as_text, kind_of
 from pbnn_core.tabular._estimators import PBNNClassifier, PBNNRegressor
 
 _FEWEST_ROWS = 20
@@ -63,7 +63,8 @@ class Problem:
         known = self.known.iloc[rows]
         model = (PBNNClassifier if self.is_classification else PBNNRegressor)(**settings)
         weights, groups = known.get(self.weights), known.get(self.groups)
-        model.fit(known[self.features], known[self.target].to_numpy(), weights, groups)
+        text = {name: "category" for name in self.features if kind_of(known[name]) == "text"}
+        model.fit(known[self.features].astype(text), known[self.target].to_numpy(), weights, groups)
         model.table_conventions_ = self._conventions
         return model
 

@@ -18,7 +18,7 @@ from pbnn_core import _random
 from pbnn_core.models._batched import jacobian
 from pbnn_core.models.ensemble import Ensemble
 from pbnn_core.models.likelihoods import CategoricalLikelihood
-from pbnn_core.models.posteriors import Laplace, linearised
+from pbnn_core.models.posteriors import linearised
 from pbnn_core.models.predictive import DRAWS, Marginalised, Predictive
 from pbnn_core.tabular import _columns, _encoding
 from pbnn_core.tabular._mixture import calibrated, moved, scale_disagreement
@@ -39,7 +39,7 @@ _MOST_LOG_VARIANCE = 4  # of the location of g, since its exponential must stay 
 @torch.no_grad()
 def outputs(model: Ensemble, x: Tensor, samples: int, seed: int) -> Tensor:
     """For a Laplace posterior there is one sample, at the modes."""
-    if isinstance(model.weight_posterior, Laplace):
+    if model.inference == "laplace":
         return model.outputs(x, model.weight_layout.loc[None], training=False)
     return torch.cat(list(model.predict(x, samples, seed=seed).blocks()), 2)
 
