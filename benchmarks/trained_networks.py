@@ -116,8 +116,8 @@ def photographs() -> Problem:
     blocks = Block(16, 16, 1), Block(16, 32, 2), Block(32, 64, 2)
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
     network = nn.Sequential(convolution(3, 16, 2), nn.ReLU(), *blocks, *head)
-    x, other = pixels(x[:11_000], 3, 32), pixels(other, 3, 32)
-    return trained(network, x, y.long(), other, [8000, 1000, 2000], 8, 250)
+    x, other = pixels(x[:9500], 3, 32), pixels(other, 3, 32)
+    return trained(network, x, y.long(), other, [6500, 1000, 2000], 8, 250)
 
 
 def characters() -> Problem:

@@ -11,7 +11,7 @@ one backward pass for any number of classes, and w is the Fisher information in 
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,15 +37,19 @@ _PAIRS = (
 
 class Probit(Laplace):
     saved_as, has_shortcut = "probit_root", False
-    #: It divides the logits of every draw. All ``[K]`` entries are equal.
+    #: It divides the logits of every draw. It is saved once for each weight, as all state is.
     temperature: Tensor
 
     def __init__(self, counts: Sequence[int], std: Tensor) -> None:
         super().__init__(counts, std)
-        self.register_buffer("temperature", torch.ones_like(std))
+        self.register_buffer("temperature", std.new_ones(1))
 
     def state(self) -> dict[str, Tensor]:
-        return super().state() | {"temperature": self.temperature}
+        return super().state() | {"temperature": self.temperature.expand_as(self.member)}
+
+    def restore(self, counts: Sequence[int], std: Tensor, state: Mapping[str, Tensor]) -> None:
+        super().restore(counts, std, state)
+        self.temperature = state["temperature"][:1].to(self.temperature, copy=True)
 
     def blocks(self, *arguments: Any, **options: Any) -> Iterator[Tensor]:
         return (block / self.temperature[0] for block in self.logits(*arguments, **options))
@@ -108,7 +112,7 @@ class Probit(Laplace):
         tau, temperature = widest_harmless(judges, spectra, has_labels=validation is not None)
         roots = (vectors * (values.clamp_min(0) + tau).rsqrt() for values, vectors in spectra)
         self.keep([temperature * s[:, None] * R for s, R in zip(scales, roots, strict=True)])
-        self.temperature, std = torch.full_like(self.inclusion, temperature), temperature / tau**0.5
+        self.temperature, std = self.inclusion.new_full((1,), temperature), temperature / tau**0.5
         if "prior" in model.unsaid:
             model.inferred["prior_std"] = model.prior.std = std
         return {"prior_std": self.inclusion.new_full((model.members,), std)}
