@@ -20,9 +20,7 @@ from pbnn_core.tabular._prediction import outputs
 _LEVELS = (0.8, 0.85, 0.9, 0.95)  # the intervals whose coverage is matched
 _MEDIAN_ERROR = 0.6745  # of a standard Gaussian
 _CONTINUOUS = 0.02  # stds; half the smallest step of a target that is no grade
-# Members differ more, in variance, on rows that none has seen: by about these factors during
-# training and after it. The second was chosen on nine tables, none of them among the book's.
-_UNSEEN_EARLY, _UNSEEN = 2, 5
+_UNSEEN = 2  # members differ about this much more, in variance, on rows that none has seen
 _LAPLACE_SHARE = 0.15  # the most of a typical squared error that the Laplace posterior may claim
 
 
@@ -55,7 +53,7 @@ class CalibratedMixture(MixtureNoise, Calibration):
         grid = list(product((0.8, 1, 1.4, 2), (0, 0.4, 1)))
         total = sum(
             max(t.score(self.df, (stretch, floor * t.median_error, 1)) for stretch, floor in grid)
-            for t in self._targets(model, held, 2, _UNSEEN_EARLY, with_laplace=False)
+            for t in self._targets(model, held, 2, with_laplace=False)
         )
         return total / held.rows
 
@@ -63,7 +61,7 @@ class CalibratedMixture(MixtureNoise, Calibration):
         self.calibrate(model, held, with_laplace=True)
 
     def calibrate(self, model: Ensemble, held: HeldOut, with_laplace: bool = False) -> None:
-        targets = list(self._targets(model, held, self.samples, _UNSEEN, with_laplace))
+        targets = list(self._targets(model, held, self.samples, with_laplace))
         fits = {df: [target.most_likely(df) for target in targets] for df in (4, 10, 30)}
         df = max(fits, key=lambda df: sum(score for score, _ in fits[df]))
         pairs = zip(targets, fits[df], strict=True)
@@ -89,7 +87,7 @@ class CalibratedMixture(MixtureNoise, Calibration):
             yield slope / stds[..., i, None]
 
     def _targets(
-        self, model: Any, held: HeldOut, samples: int, unseen: float, with_laplace: bool
+        self, model: Any, held: HeldOut, samples: int, with_laplace: bool
     ) -> Iterator["_Target"]:
         rows = []
         for part in held.parts:
@@ -101,7 +99,7 @@ class CalibratedMixture(MixtureNoise, Calibration):
             v = model.weight_posterior.variances(model, x, self.slopes_of_means).double()
         for t, least in enumerate(self.least):
             own = output[..., t :: len(self.least)], v[..., t] if with_laplace else None
-            yield _Target(*own, y[:, t], weights, member, least, unseen)
+            yield _Target(*own, y[:, t], weights, member, least)
 
 
 def _settings(df: float, by_target: list[tuple[float, ...]]) -> dict[str, Any]:
@@ -117,14 +115,7 @@ class _Target:
     """
 
     def __init__(
-        self,
-        output: Tensor,
-        v: Any,
-        y: Tensor,
-        weights: Tensor,
-        member: Tensor,
-        least: float,
-        unseen: float,
+        self, output: Tensor, v: Any, y: Tensor, weights: Tensor, member: Tensor, least: float
     ) -> None:
         def own(values: Tensor) -> Tensor:
             return values[:, member, torch.arange(len(y), device=y.device)].unsqueeze(1)
@@ -149,7 +140,7 @@ class _Target:
             # But members that differ on which of several modes is likelier blur none of them.
             mixture = MixtureNoise([least], flat=True).distribution(output)
             within = mixture.average(mixture.t.variance) / mixture.variance
-            extra += 2 * unseen * _variance_of_the_others(means, own(means)) * within
+            extra += 2 * _UNSEEN * _variance_of_the_others(means, own(means)) * within
         self.share = 0.0  # not fitted, since rows like the training rows would often choose 0
         if v is not None:
             typical = float((errors / own(v).flatten().sqrt()).nanmedian()) / _MEDIAN_ERROR
