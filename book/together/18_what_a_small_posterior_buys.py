@@ -18,13 +18,17 @@
 profile = "full"
 device = "auto"
 seed = 0
-downloads = ["energy", "mnist", "fashion_mnist"]
+downloads = ["energy", "mnist", "fashion_mnist", "vader"]
 
 # %% tags=["hide-cell"]
 import itertools
+import math
+import os
 import time
 import warnings
+from collections import defaultdict
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import ivon
 import numpy as np
@@ -1294,133 +1298,375 @@ if run.profile == "full":
 # that {ref}`mends them only in part <gaps>`.
 
 # %% [markdown]
-# (small-posterior-images)=
-# ## Images, familiar and not
+# (at-scale)=
+# ## Large networks: does a subset pay?
 #
-# Last, a posterior should notice an input that is unlike anything in training. As in {ref}`chapter 5 <images>`, a
-# convolutional network of 14,554 weights learns MNIST's digits, and is then shown Fashion-MNIST's clothes. We give
-# each image a score of uncertainty, and report the *AUROC*: the chance that a garment scores higher than a digit, so
-# that 1 is perfect and 0.5 is guessing. There are two scores, both from {eq}`entropy-split`. One is the entropy of
-# the predicted class probabilities. The other is its epistemic part, which comes from *disagreement* between the
-# draws.
+# A subset can pay only where rows and weights are both many. There we have no exact posterior, but we can ask what a
+# posterior is for: a trained classifier should be less sure of itself on inputs that are unlike its training data.
+# Such a change in the inputs is called a *shift*. We train two networks in the ordinary way, each with three seeds.
 #
-# The run is small: ensembles of three, trained on 5,000 digits with a prior std of 0.3, and tested on 1,000 images of
-# each kind, with three seeds. The `paper` profile trains on all 60,000.
+# | | Images | Texts |
+# |---|---|---|
+# | Network | A convolutional one of 1.0 million weights | MiniLM {cite:p}`wang2020`, a pretrained transformer. We train the 10.8 million weights outside its embeddings. |
+# | Task | Name the garment, in Fashion-MNIST | Say whether people rated a sentence as positive {cite:p}`hutto2014` |
+# | Training | 58,000 images, 8 epochs | 8,566 sentences of film reviews, 2 epochs |
+# | Validation | 2,000 more | 1,000 more |
+# | Familiar test rows | 10,000 more | 1,000 more |
+# | Shifted test rows | The same images, a quarter each made noisy, blurred or faint, or moved by two pixels | 500 sentences each from product reviews, editorials and tweets |
+
 
 # %% tags=["hide-cell"]
-if run.gives_verdicts:
-    size = run.size(quick=0, full=5000, paper=60_000)
-    digits, labels = (part[:size] for part in pb.datasets.load("mnist", part="train"))
-    test_digits, test_labels = (part[:1000] for part in pb.datasets.load("mnist", part="test"))
-    clothes = pb.datasets.load("fashion_mnist", part="test")[0][:1000]
-else:
-    digits, labels = (part[:16] for part in pb.datasets.load("mnist_5k"))
-    digits, labels, test_digits, test_labels = digits[8:], labels[8:], digits[:8], labels[:8]
-    clothes = 255 - test_digits
-ON_IMAGES = [
-    *("plain, with prior", "mean-field 10%, with prior", "IVON"),
-    *("Laplace 1%", "Laplace 10%", "Laplace, last layer"),
-]
+def shuffled(*columns):
+    """The same order for every seed, so that all networks share their validation rows."""
+    order = torch.randperm(len(columns[0]), generator=torch.Generator().manual_seed(0))
+    return [column[order] for column in columns]
 
 
-def cnn():
-    hidden = run.size(quick=2, full=32)
+def pixels(name, part):
+    if run.gives_verdicts:
+        x, y = pb.datasets.load(name, part=part)
+    else:  # a few bundled digits stand in for each set
+        start = 24 * (len(name) + len(part))
+        x, y = (column[start : start + 24] for column in pb.datasets.load("mnist_5k"))
+    return shuffled(torch.tensor(x)[:, None] / 255, torch.tensor(y))
+
+
+def corrupted(x):
+    """Each quarter of the images suffers in one way."""
+    noisy, blurred, faint, moved = x.tensor_split(4)
+    static = torch.randn(noisy.shape, generator=torch.Generator().manual_seed(0))
+    return {
+        "noisy": (noisy + 0.2 * static).clamp(0, 1),
+        "blurred": nn.functional.avg_pool2d(blurred, 5, stride=1, padding=2),
+        "faint": 0.3 * faint + 0.2,
+        "moved": moved.roll((2, 2), (2, 3)),
+    }
+
+
+def image_rows():
+    (x, y), (x_test, y_test) = pixels("fashion_mnist", "train"), pixels("fashion_mnist", "test")
+    held = run.size(quick=8, full=2000)
+    rows = {"train": (x[held:], y[held:]), "validation": (x[:held], y[:held])}
+    rows["familiar"] = x_test, y_test
+    for (kind, x), y in zip(corrupted(x_test).items(), y_test.tensor_split(4), strict=True):
+        rows[kind] = x, y
+    return rows | {"foreign": [column[:held] for column in pixels("mnist", "test")]}
+
+
+def tokens():
+    """For each corpus: its texts as token numbers, padded with 0, and whether each is positive."""
+    if not run.gives_verdicts:
+        x = torch.randint(1, 20, (4, 32, 5), generator=torch.Generator().manual_seed(0))
+        return dict(zip(CORPORA, zip(x, x[..., 0] % 2, strict=True), strict=True))
+    from transformers import AutoTokenizer
+
+    texts, rating = pb.datasets.load("vader", as_frame=True)
+    how = {"padding": "max_length", "truncation": True, "max_length": 48, "return_tensors": "pt"}
+    x = AutoTokenizer.from_pretrained(MINILM)(texts["text"].tolist(), **how)["input_ids"]
+    y, kept = torch.tensor(rating.to_numpy() > 0).long(), (rating != 0) & ~texts.duplicated()
+    rows = {name: texts.index[kept & (texts["corpus"] == name)].tolist() for name in CORPORA}
+    return {name: shuffled(x[each], y[each]) for name, each in rows.items()}
+
+
+def text_rows():
+    corpora, held = tokens(), run.size(quick=8, full=1000)
+    parts = (column.tensor_split([held, 2 * held]) for column in corpora.pop("films"))
+    rows = dict(zip(["validation", "familiar", "train"], zip(*parts, strict=True), strict=True))
+    each = run.size(quick=4, full=500, paper=5000)
+    return rows | {name: (x[:each], y[:each]) for name, (x, y) in corpora.items()}
+
+
+def batches(x, y, size=None):
+    """Texts of about one length share a batch, which is then padded no more than it must be."""
+    if x.is_floating_point():
+        parts = torch.arange(len(x)).split(size or 128)
+        return [(x[part].to(run.device), y[part].to(run.device)) for part in parts]
+    lengths = x.count_nonzero(1)
+    parts = lengths.argsort(stable=True).split(size or 32)
+    return [(x[p, : lengths[p].max()].to(run.device), y[p].to(run.device)) for p in parts]
+
+
+def image_network():
+    first, second, hidden = run.size(quick=(2, 2, 8), full=(32, 64, 320))
     return nn.Sequential(
-        *(nn.Conv2d(1, 8, 5, stride=2), nn.BatchNorm2d(8), nn.ReLU()),
-        *(nn.Conv2d(8, 16, 3, stride=2), nn.ReLU(), nn.Flatten()),
-        *(nn.Linear(400, hidden), nn.ReLU(), nn.Linear(hidden, 10)),
+        *(nn.Conv2d(1, first, 4, stride=2, padding=1), nn.ReLU()),
+        *(nn.Conv2d(first, second, 4, stride=2, padding=1), nn.ReLU(), nn.Flatten()),
+        *(nn.Linear(49 * second, hidden), nn.ReLU(), nn.Linear(hidden, 10)),
     )
 
 
-def pixels(images):
-    return torch.tensor(images)[:, None] / 255
+def half_precision():
+    """It is three times as fast on processors that have it, and very slow on others."""
+    is_fast = run.device.type == "cuda" or torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return torch.autocast(run.device.type, torch.bfloat16, enabled=is_fast and run.gives_verdicts)
 
 
-def on_images(seed):
-    task = Task(
-        cnn,
-        pixels(digits),
-        torch.tensor(labels),
-        pb.CategoricalLikelihood(),
-        prior_std=0.3,
-        members=run.size(quick=2, full=3),
-        steps=run.size(quick=2, full=1500, paper=10_000),
-        batch_size=64,
-        seed=seed,
-        for_hmc={},
-        for_ivon={"lr": 0.1, "hess_init": 0.1},
-    )
-    rows = []
-    for draw, row in fitted(task, ON_IMAGES):
-        f = draw(pixels(np.concatenate([test_digits, clothes])), run.size(quick=2, full=20))
-        known, both = (pb.Predictive(v, task.likelihood) for v in (f.chunk(2, 2)[0], f))
-        is_clothing = [0] * len(test_digits) + [1] * len(clothes)
-        row["accuracy"] = metrics.accuracy(known, test_labels)
-        row["log-likelihood"] = metrics.log_likelihood(known, test_labels)
-        row["AUROC, entropy"] = roc_auc_score(is_clothing, both.entropy.cpu())
-        row["AUROC, disagreement"] = roc_auc_score(is_clothing, both.epistemic_entropy.cpu())
-        rows.append(row)
-    return rows
+class MiniLM(nn.Module):
+    def __init__(self):
+        super().__init__()
+        from transformers import AutoModelForSequenceClassification
+
+        self.model = AutoModelForSequenceClassification.from_pretrained(MINILM)
+        self.model.bert.embeddings.requires_grad_(False)
+
+    def forward(self, x):
+        with half_precision():
+            return self.model(input_ids=x, attention_mask=x != 0).logits.float()
 
 
-images = pb.runs.sweep(on_images, {}, seeds=seeds[:3], name="images", timings=TIMES)
+def text_network():
+    if run.gives_verdicts:
+        return MiniLM()
+    embedding = nn.Embedding(20, 4).requires_grad_(False)
+    return nn.Sequential(embedding, nn.Linear(4, 4), nn.Tanh(), nn.Flatten(), nn.Linear(20, 2))
 
-# %% tags=["hide-input", "nbval-ignore-output"]
-scored = ["accuracy", "log-likelihood", "AUROC, entropy", "AUROC, disagreement"]
-by_method = images.groupby("method", sort=False)
-shown = by_method[scored].agg(report.mean_and_error, ".3f")
-shown = shown.rename_axis(None)
-report.table(shown[scored[2:]], title="Telling clothes from digits (higher is better)")
-title = "On the digits: accuracy and log-likelihood in nats (higher is better), time and memory"
-report.table(
-    shown[scored[:2]].assign(**costs(by_method[["seconds", "MB"]].mean())), ".2f", title=title
-)
+
+def trained_once(name, model, loss, rows, epochs, rate):
+    """The model and the seconds that its training took. A large one is kept in a folder, which
+    you must empty if you change the data or this function."""
+    path = Path(os.environ.get("PBNN_NETWORKS", "_build/networks"), f"{name}-{epochs}-{rate}.pt")
+    if run.gives_verdicts and path.exists():
+        state, seconds = torch.load(path, map_location=run.device)
+        model.load_state_dict(state)
+        return model.eval(), seconds
+    began, steps = clock(), []
+    for _ in range(math.ceil(epochs)):
+        order = torch.randperm(len(rows[0]))
+        epoch = batches(*(column[order] for column in rows))
+        steps += [epoch[i] for i in torch.randperm(len(epoch))]
+    steps = steps[: math.ceil(epochs * len(epoch))]
+    optimiser = torch.optim.AdamW(model.train().parameters(), rate, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, len(steps), pct_start=0.1)
+    for x, y in steps:
+        with half_precision():
+            value = loss(x, y)
+        optimiser.zero_grad()
+        value.backward()
+        optimiser.step()
+        schedule.step()
+    seconds = clock() - began
+    if run.gives_verdicts:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save((model.state_dict(), seconds), draft := path.with_suffix(f".{os.getpid()}"))
+        draft.replace(path)
+    return model.eval(), seconds
+
+
+def plain_network(setting, seed):
+    build, *recipe = RECIPES[setting]
+    torch.manual_seed(seed)
+    network = build().to(run.device)
+
+    def loss(x, y):
+        return nn.functional.cross_entropy(network(x), y)
+
+    return trained_once(f"{setting}-{seed}", network, loss, ROWS[setting]["train"], *recipe)
+
+
+def mean_field_network(setting, seed):
+    build, *recipe = RECIPES[setting]
+    if setting == "texts":  # to save time, it goes on from the fine-tuned network
+        start, recipe = plain_network(setting, seed)[0].train(), (0.5, 2e-5)
+    torch.manual_seed(seed)
+    options = {"inference": "mean_field", "likelihood": pb.CategoricalLikelihood(), "seed": seed}
+    model = pb.PartialBayes(start if setting == "texts" else build(), fraction=0.1, **options)
+    rows = ROWS[setting]["train"]
+
+    def loss(x, y):
+        return model.loss(x, y, dataset_size=len(rows[0])) / len(rows[0])
+
+    return trained_once(f"{setting}-{seed}-mean-field", model.to(run.device), loss, rows, *recipe)
+
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+CORPORA = ["films", "products", "editorials", "tweets"]
+ROWS = {"images": image_rows(), "texts": text_rows()}
+RECIPES = {  # the network, its epochs, and its largest learning rate
+    "images": (image_network, run.size(quick=2, full=8), 2e-3),
+    "texts": (text_network, 2, 1e-4),
+}
+
+# %% [markdown]
+# METHODS
+
 
 # %% tags=["hide-cell"]
-seen = by_method[scored].mean()
-for key, method in {
-    "plain": "plain, with prior",
-    "small": "Laplace 1%",
-    "tenth": "Laplace 10%",
-}.items():
-    report.glue(f"auroc-{key}", seen.loc[method, "AUROC, entropy"], ".3f")
-    report.glue(f"digits-{key}", seen.loc[method, "log-likelihood"], ".2f")
-if run.profile == "full":
-    auroc, fit = seen["AUROC, entropy"], seen["log-likelihood"]
-    assert (
-        auroc["plain, with prior"]
-        < auroc["Laplace, last layer"]
-        < auroc["Laplace 1%"]
-        < auroc["Laplace 10%"]
-    )
-    assert fit.idxmax() == "plain, with prior" and fit.idxmin() == "Laplace 10%"
-    assert np.ptp(seen["accuracy"]) < 0.01
+def layer_terms(network, x):
+    """The logits; the Fisher information in their margin; and for each linear or convolutional
+    layer its inputs and the margin's gradient at its outputs, each [rows, positions, units]."""
+    layers, calls = [m for m in network.modules() if isinstance(m, nn.Linear | nn.Conv2d)], []
+    hooks = [m.register_forward_hook(lambda *call: calls.append(call)) for m in layers]
+    with torch.enable_grad():
+        f = network(x)
+    for hook in hooks:
+        hook.remove()
+    p, top = f.detach().softmax(1).max(1, keepdim=True)
+    slope = (-f.detach().scatter(1, top, -torch.inf).softmax(1)).scatter(1, top, 1.0)
+    length, terms = slope.norm(dim=1, keepdim=True), []
+    gradients = torch.autograd.grad(f, [result for *_, result in calls], slope / length)
+    for (layer, (a,), _), g in zip(calls, gradients, strict=True):
+        if isinstance(layer, nn.Conv2d):
+            a = nn.functional.unfold(a, layer.kernel_size, 1, layer.padding, layer.stride).mT
+            g = g.flatten(2).mT
+        a = nn.functional.pad(a.detach(), (0, 1), value=1)  # the bias's input
+        terms.append([each.reshape(len(x), -1, each.shape[-1]).to(f) for each in (a, g)])
+    return f.detach(), p * (1 - p) * length**2, terms
 
-# %% [markdown] tags=["finding"]
-# **A posterior helps to spot the clothes, and costs some confidence on the digits.** All the methods are about
-# equally accurate. A Laplace posterior over a random 1% of the weights raises the entropy's AUROC from
-# {glue:text}`auroc-plain` to {glue:text}`auroc-small`, which is more than the last layer does. It lowers the digits'
-# log-likelihood only from {glue:text}`digits-plain` to {glue:text}`digits-small`. A tenth reaches an AUROC of
-# {glue:text}`auroc-tenth`, but is then too unsure about digits that it gets right, with a log-likelihood of
-# {glue:text}`digits-tenth`. Mean-field and IVON spot the clothes about as well as the 1% does, and take less time.
-#
-# We did not tune the prior, which would move every method along this trade-off. Nor is the gain assured: in
-# {ref}`chapter 5 <images>`, with twelve times as many training images and a wider prior, a mean-field tenth did not
-# improve on a plain ensemble.
+
+def kfac(network, setting, seed):
+    """A layer's curvature is taken to be the Kronecker product of its inputs' second moments, A,
+    and its gradients', G. A quarter of the training rows estimates them."""
+    x, y = (column[::4] for column in ROWS[setting]["train"])
+    A, G, positions = defaultdict(int), defaultdict(int), defaultdict(int)
+    for batch, _ in batches(x, y):
+        _, fisher, terms = layer_terms(network, batch)
+        for i, (a, g) in enumerate(terms):
+            a, g = a.flatten(0, 1), (g * fisher[..., None].sqrt()).flatten(0, 1)
+            A[i], G[i], positions[i] = A[i] + a.T @ a, G[i] + 4 * g.T @ g, positions[i] + len(a)
+    spectra = [[*torch.linalg.eigh(A[i] / positions[i]), *torch.linalg.eigh(G[i])] for i in A]
+
+    def variances(x, inverses):  # a column for each prior; the eigenvectors make Sigma diagonal
+        f, _, terms = layer_terms(network, x)
+        v = 0
+        for (a, g), (_, U, _, V), inverse in zip(terms, spectra, inverses, strict=True):
+            if a.shape[1] == 1:  # a row's Jacobian is then one outer product
+                v += (((g[:, 0] @ V).square() @ inverse) * (a[:, 0] @ U).square()).sum(2)
+                continue
+            with half_precision():
+                squares = ((g @ V).mT @ (a @ U)).square_().flatten(1)
+                v += (squares @ inverse.flatten(1).T).T.to(f)
+        return f, v
+
+    def with_widths(widths):
+        eigenvalues = (of_G.clamp_min(0).outer(of_A.clamp_min(0)) for of_A, _, of_G, _ in spectra)
+        prior = widths.view(-1, 1, 1) / typical
+        inverses = [prior / (1 + prior * each) for each in eigenvalues]
+
+        def logits(x):
+            f, v = variances(x, inverses)
+            return (f / (1 + torch.pi / 4 * v[..., None]).sqrt())[:, None]
+
+        return logits
+
+    ones = [U.new_ones(1, len(V), len(U)) for _, U, _, V in spectra]
+    some = batches(*(column[:128] for column in ROWS[setting]["validation"]))
+    typical = torch.cat([variances(batch, ones)[1] for batch, _ in some], 1).median()
+    return with_widths, VARIANCES, sum(t.nbytes for each in spectra for t in each), 0
+
+
+def stretched(draw):
+    """A method that draws logits gets a width too: a factor on their spread around their mean."""
+
+    def with_widths(widths):
+        return lambda x: (f := draw(x)).mean(0) + widths.view(-1, 1, 1, 1) * (f - f.mean(0))
+
+    return with_widths
+
+
+def size_of(model):
+    return sum(t.nbytes for t in (*model.parameters(), *model.buffers()))
+
+
+def ensemble(network, setting, seed):
+    others = [plain_network(setting, other) for other in THREE if other != seed]
+    members = [network, *(member for member, _ in others)]
+    kept = sum(p.nbytes for member in members[1:] for p in member.parameters() if p.requires_grad)
+    draw = stretched(lambda x: torch.stack([member(x) for member in members]))
+    return draw, VARIANCES.sqrt(), kept, sum(seconds for _, seconds in others)
+
+
+def mean_field(network, setting, seed):
+    model, seconds = mean_field_network(setting, seed)
+    torch.manual_seed(seed)
+    draw = stretched(lambda x: model(x, run.size(quick=2, full=5, paper=30))[:, 0])
+    return draw, VARIANCES.sqrt(), size_of(model) - size_of(network), seconds
+
+
+def tuned(with_widths, widths, setting, temperatures):
+    """The package's rule. Each width gets its best temperature, and we take the widest whose
+    validation NLL, plus a standard error, is within 0.003 of the best."""
+    rows, logits = batches(*ROWS[setting]["validation"]), with_widths(widths.to(run.device))
+    f = torch.cat([logits(x) for x, _ in rows], 2)  # [widths, draws, rows, classes]
+    y, found = torch.cat([y for _, y in rows]), []
+    for each in f:
+        losses = torch.stack([nll(log_mean_softmax(each / T), y) for T in temperatures])
+        best = losses.mean(1).argmin()
+        found.append((losses[best], temperatures[best]))
+    harm = torch.stack([loss for loss, _ in found])
+    harm = harm - harm[harm.mean(1).argmin()]
+    widest = int((harm.mean(1) + harm.std(1) / len(y) ** 0.5 <= 0.003).nonzero().max())
+    logits, T = with_widths(widths[[widest]].to(run.device)), found[widest][1]
+    return lambda rows: torch.cat([log_mean_softmax(logits(x)[0] / T) for x, _ in rows])
+
+
+def log_mean_softmax(f):
+    return f.log_softmax(-1).logsumexp(0) - math.log(len(f))
+
+
+def nll(log_p, y):
+    return nn.functional.nll_loss(log_p, y, reduction="none")
+
+
+def scored(predict, setting):
+    """``predict`` gives the log-probabilities of the classes for a list of batches."""
+    row, entropy = {}, {}
+    for name in [name for name in ROWS[setting] if name not in ("train", "validation")]:
+        rows = batches(*ROWS[setting][name])
+        log_p, y = predict(rows), torch.cat([y for _, y in rows])
+        entropy[name] = torch.special.entr(log_p.exp()).sum(1).cpu()
+        if name != "foreign":
+            row[f"NLL, {name}"] = nll(log_p, y).mean().item()
+            row[f"accuracy, {name}"] = (log_p.argmax(1) == y).double().mean().item()
+    if "foreign" in entropy:
+        is_foreign = [0] * len(entropy["familiar"]) + [1] * len(entropy["foreign"])
+        row["AUROC"] = roc_auc_score(
+            is_foreign, torch.cat([entropy["familiar"], entropy["foreign"]])
+        )
+    return row
+
+
+def rival_at_scale(setting, method, seed):
+    (network, _), temperatures = plain_network(setting, seed), TEMPERATURES
+    if method in BUILT_HERE:
+        began = clock()
+        with_widths, widths, kept, training = BUILT_HERE[method](network, setting, seed)
+        if training:  # it has only loaded its networks, or trained them
+            began = clock() - training
+    else:  # these widths are temperatures
+        began, kept, widths = clock(), 0, TEMPERATURES if "highest" in method else torch.ones(1)
+        temperatures = temperatures if method == "temperature" else [1]
+
+        def with_widths(widths):
+            return lambda x: network(x) / widths.view(-1, 1, 1, 1)
+
+    with torch.no_grad():
+        row = scored(tuned(with_widths, widths, setting, temperatures), setting)
+    return row | {"seconds": clock() - began, "MB": kept / 1e6}
+
+
+THREE = range(seed, seed + run.size(quick=2, full=3))
+VARIANCES = torch.tensor([0, *(10 ** (half / 2) for half in range(-4, 7))])
+TEMPERATURES = torch.logspace(-2, 1, run.size(quick=7, full=301))
+BUILT_HERE = {"KFAC": kfac, "mean-field 10%": mean_field, "three networks": ensemble}
+grid = [
+    {"setting": setting, "method": method, "seed": each}
+    for setting in ROWS
+    for method in ["plain network", "temperature", "highest temperature", *BUILT_HERE]
+    for each in (THREE[:1] if method == "three networks" else THREE)
+]
+rivals = pb.runs.sweep(rival_at_scale, grid, name="rivals-at-scale", timings=["seconds"])
 
 # %% [markdown]
 # (subset-test)=
-# ### What it would take for a subset to pay
+# ### The test
 #
-# A subset can pay only where rows and weights are both many: a CNN of a million weights on all of Fashion-MNIST, say,
-# or a MiniLM that is fine-tuned on film reviews. We fix the test for these two before we run it.
+# We fixed the test before we ran it.
 #
-# - **Quality** is the negative log-likelihood (NLL) in nats a row. *Under shift* it is the mean over the shifted sets:
-#   noisy, blurred, faint and moved images, or product reviews, editorials and tweets.
+# - **Quality** is the negative log-likelihood (NLL), in nats a row. *Under shift* it is the mean over the shifted sets.
 # - **Cost** is what a method needs beyond one trained network: the CPU seconds to fit it, tune it and predict every test
 #   row, and the memory that it keeps. A rival *costs no more* if it is within 1.25 times the subset in both, which
-#   allows for noisy timings. The rivals are a subset by importance, the last layer, KFAC, mean-field, temperature
-#   scaling and a plain ensemble.
+#   allows for noisy timings. The rivals are a subset by importance, the last layer, KFAC, mean-field, a plain ensemble,
+#   and temperature scaling with the best temperature or the highest that does the validation rows no clear harm.
 # - **A random subset of 1,000 weights pays** if its NLL under shift is at least 0.02 below that of the best rival that
 #   costs no more. On familiar rows it must lose nothing, by which we mean less than 0.01 against the best such rival
 #   there. Both are judged over three seeds, by the rule of the {ref}`ledger <ledger>`.
