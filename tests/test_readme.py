@@ -45,6 +45,10 @@ def phrases():
     yield f"the biases alone are at {glued(18, 'near-biases')}."
     yield f"it keeps {glued(18, 'mb-tenth')} MB,"
     yield f"in kernel form {glued(18, 'mb-kernel')} MB."
+    count = int(quoted(18, r"COUNT = .*full=(\d+)"))
+    yield f"over {count:,} weights has a log loss of {glued(18, 'images-random')},"
+    yield f"against {glued(18, 'images-highest')} for just softening"
+    yield f"they tie, at {glued(18, 'texts-random')} and {glued(18, 'texts-highest')}"
     yield f"on CIFAR-10 they classify {glued(16, 'code-mige')}% and {glued(16, 'code-components')}%"
     yield f"beats both, with {glued(16, 'code-local')}%."
 

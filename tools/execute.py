@@ -73,6 +73,7 @@ def execute(
         "PBNN_JOBS": str(jobs),
         "PBNN_SCHEDULER": scheduler,
         "PBNN_RESUME": str(resume),
+        "PBNN_NETWORKS": os.environ.get("PBNN_NETWORKS", str(chapter.root / "_build" / "networks")),
         "PBNN_STORE": json.dumps(store),
         "JUPYTER_PATH": str(Path(sys.prefix, "share", "jupyter")),  # this environment's kernel
         # The kernel's end kills its idle workers. joblib tidies up after them, but calls it a leak.

@@ -6,13 +6,14 @@
 #
 # This chapter tries another kind of posterior, which keeps the correlations between weights. We build it from
 # scratch, show why a *random* subset can speak for the whole network, and compare it with its rivals and with simpler
-# controls. You need chapters 1 to 5, and nothing from Parts II and III. The chapter ends with
+# controls: first on small problems, where we know the exact answer, and then on {ref}`networks of millions of weights <at-scale>`.
+# You need chapters 1 to 5, and nothing from Parts II and III. The chapter ends with
 # {ref}`which method to use when <which-method>`.
 
 # %% [markdown] tags=["finding"]
-# Among the data, a Gaussian over a random tenth of the weights comes nearer to the exact posterior than the paper's
-# method. But the biases alone do as well, and a band of constant width almost as well. Far from the
-# data only sampling comes near, and on real tables a tenth adds little to an ensemble of plain networks.
+# On small problems a subset buys nothing: a band of constant width does almost as well among the data, and far from
+# them only sampling comes near. On a large image classifier a random subset does pay. With 1,000 of a million weights it
+# beats every cheaper method on corrupted images. On a fine-tuned language model it does no better than softening all predictions alike.
 
 # %% tags=["parameters", "hide-cell"]
 profile = "full"
@@ -21,6 +22,8 @@ seed = 0
 downloads = ["energy", "mnist", "fashion_mnist", "vader"]
 
 # %% tags=["hide-cell"]
+import copyreg
+import importlib
 import itertools
 import math
 import os
@@ -1022,8 +1025,8 @@ if run.profile == "full":
 # data), though the last layer does worse ({glue:text}`near-last`). And with 32 rows we need no subset. The kernel form
 # handles all the weights in {glue:text}`mb-kernel` MB, where the tenth keeps {glue:text}`mb-tenth` MB and the full
 # matrix {glue:text}`mb-all` MB. After training, the three take {glue:text}`seconds-kernel`, {glue:text}`seconds-tenth`
-# and {glue:text}`seconds-all` seconds to predict. A subset can pay only if rows and weights are both many, and there we
-# have no exact answer to test it by.
+# and {glue:text}`seconds-all` seconds to predict. A subset can pay only if
+# {ref}`rows and weights are both many <at-scale>`.
 #
 # **The remaining error comes from the Gaussian at the mode.** Taking all the weights does not remove it
 # ({glue:text}`near-all`), but sampling the same tenth in the real network removes much of it
@@ -1065,10 +1068,6 @@ def over_the_best_of(rivals, steps):
     return distance["Laplace 10%"] / distance.filter(rivals).min(axis=1)
 
 
-# %% [markdown]
-# The third claim below tests a harder rival: the repair that chapter 4 proposed for the paper's method.
-
-# %% tags=["hide-input"]
 RIVALS = ["mean-field 10%", "plain", "plain, with prior"]
 LENGTHS = {f"{steps:,} training steps": steps for steps in METHODS}
 _ = report.claim(
@@ -1108,13 +1107,10 @@ _ = report.claim(
 
 # %% tags=["hide-cell"]
 for key, steps in {"short": SHORT, "long": LONG}.items():
-    ratio = np.exp(np.log(over_the_best_of(RIVALS, steps)).mean())
-    report.glue(f"ratio-{key}", ratio, ".2f")
     report.glue(f"covers-{key}", among.loc[(steps, "Laplace 10%"), "coverage"].mean(), ".0%")
 late = mean_of.loc[LONG, "distance, among"]
 report.glue("covers-exact", itself["coverage, among"].mean(), ".0%")
 report.glue("late-tenth", late["Laplace 10%"], ".3f")
-report.glue("late-constant", late["constant band"], ".3f")
 report.glue("late-cured", late["mean-field 10%, with prior"], ".3f")
 if run.profile == "full":
     covers = among["coverage"].xs("Laplace 10%", level="method").groupby("steps").mean()
@@ -1128,37 +1124,28 @@ if run.profile == "full":
     assert late["mean-field 10%, with prior"] < 1.25 * late["Laplace 10%"]
 
 # %% [markdown] tags=["finding"]
-# **The Laplace tenth hardly notices the length of training.** Its distance is {glue:text}`ratio-short` times that
-# of the first claim's rivals after 6,000 steps, and {glue:text}`ratio-long` times after 24,000. Its band covers
-# {glue:text}`covers-short` and {glue:text}`covers-long`, and HMC's own covers {glue:text}`covers-exact`.
-# The constant band is as steady, at a distance of {glue:text}`late-constant` after 24,000 steps.
-#
-# **A well-tuned mean-field posterior can do as well.** With a prior on the point weights, its band is too wide at
-# 6,000 steps, and has shrunk to about the right width by 24,000. It is then {glue:text}`late-cured` from HMC, against
-# {glue:text}`late-tenth` for Laplace. But the right fraction and length of training
-# {ref}`depend on the network <fraction-map>`, and in practice you have no exact answer to find them by. Laplace
-# spares you that search.
+# **The Laplace tenth hardly notices the length of training.** Its band covers {glue:text}`covers-short` and then
+# {glue:text}`covers-long`, and HMC's own covers {glue:text}`covers-exact`. The constant band is as steady. Mean-field with a
+# prior on the point weights, chapter 4's repair, is too wide at first, and about right by 24,000 steps: it is then
+# {glue:text}`late-cured` from HMC, against {glue:text}`late-tenth` for Laplace. But its right fraction and length of
+# training {ref}`depend on the network <fraction-map>`, and in practice you have no exact answer to find them by.
 
 # %% [markdown]
 # (small-posterior-tables)=
 # ## Real tables
 #
-# On real data we have no exact posterior, so we ask how well each method predicts rows that it has not seen. The
-# score is the test log-likelihood of {eq}`test-scores`, and there are two kinds of test, as in chapter 5. A *standard
-# split* tests on a random tenth of the rows. A *gap split* {cite:p}`foong2019` sorts the rows by one input, and tests
-# on the middle third, which shows whether a method is unsure where it should be. We use three splits of each kind, on
-# four tables. The gaps are in the three inputs with the most distinct values.
+# On real data we have no exact posterior, so we score each method by the test log-likelihood of {eq}`test-scores`. As in
+# chapter 5, a *standard split* tests on a random tenth of the rows, and a *gap split* {cite:p}`foong2019` on the middle
+# third of one input's range. We use three splits of each kind, on four tables.
 #
-# The ensembles have five members, with two layers of 32 ReLU units and a prior std of 0.3, and train for 2,000 steps
-# on standardised data. These are ordinary networks, without the refinements of {ref}`chapter 5's regressor <recipe>`.
-# One rival is new. IVON {cite:p}`shen2024`, from the package `ivon-opt`, is an Adam-like optimiser that learns a mean-field
-# Gaussian over all weights. We chose its learning rate and starting curvature on data that we do not test on.
+# The ensembles have five ordinary networks of two layers of 32 ReLU units, trained for 2,000 steps with a prior std of 0.3.
+# One rival is new. IVON {cite:p}`shen2024` is an Adam-like optimiser that learns a mean-field Gaussian over all weights;
+# we chose its settings on data that we do not test on. Its package, `ivon-opt`, is under the GPL (version 3 or later), and
+# `pbnn_core` never imports it.
 #
-# A method could lose merely by having the wrong noise level, which would tell us nothing about its posterior. So an
-# eighth of the training rows is held out to set the noise. Each method predicts a Gaussian with the mean of its
-# function draws, and with their variance plus whatever noise suits those held-out rows best. So here the plain ensemble has its constant band already. We report each method's
-# *gain*: its log-likelihood minus that of the plain ensemble on the same split. One split can dominate a mean, so the
-# median is there too.
+# A method could lose merely by having the wrong noise level. So each predicts a Gaussian with the mean and variance of its
+# draws, plus whatever noise best suits a held-out eighth of the training rows. We report its *gain* over the plain
+# ensemble on the same split. One split can dominate a mean, so the median is there too.
 
 # %% tags=["hide-cell"]
 TABLES = run.size(quick=["yacht"], full=["concrete", "energy", "wine", "yacht"])
@@ -1230,21 +1217,11 @@ columns = {}
 for kind in grid["kind"]:
     columns[f"{kind} splits", "mean"] = gain.loc[kind].agg(report.mean_and_error)
     columns[f"{kind} splits", "median"] = gain.loc[kind].median()
-title = "Gain in test log-likelihood over the plain ensemble, nats a row (higher is better)"
+    covered = by_split.loc[kind, "coverage"].groupby("method").mean()
+    columns[f"{kind} splits", "coverage"] = covered.map("{:.0%}".format)
+title = "Gain in test log-likelihood, nats a row (higher is better), and coverage of 90% intervals"
 report.table(pd.DataFrame(columns).loc[ON_TABLES[1:]].rename_axis(None), title=title)
 
-by_table = gain["Laplace 10%"].groupby(["kind", "table"]).agg(report.mean_and_error)
-by_table = by_table.unstack().loc[grid["kind"]].rename_axis(index=None, columns=None)
-report.table(by_table.T.add_suffix(" splits"), title="The same gain for Laplace 10%, by table")
-
-# %% tags=["hide-input", "nbval-ignore-output"]
-covered = by_split["coverage"].groupby(["kind", "method"]).mean().map("{:.0%}".format)
-columns = {f"{kind} splits": covered[kind] for kind in grid["kind"]}
-columns |= costs(real.groupby("method").mean(numeric_only=True))
-title = "Coverage of the test targets by 90% intervals, time and memory"
-report.table(pd.DataFrame(columns).loc[ON_TABLES].rename_axis(None), ".2f", title=title)
-
-# %% tags=["hide-input"]
 _ = report.claim(
     run,
     "small-posterior-tables",
@@ -1291,11 +1268,9 @@ if run.profile == "full":
 # 90%, at {glue:text}`gap-covers-all`. With three splits a table, most differences between the other methods are
 # unresolved.
 #
-# Why did a tenth suffice on the curves and not here? Our guess is that the subset is too small. There it had 176
-# weights for 32 rows, and here it has some 140 for hundreds of rows. The data can then pin all of them down, as on
-# the left of {numref}`fig-subsets`, and the shortfall of {eq}`subset-bias` is large.
-# {ref}`Chapter 5's regressor <table-laplace>` takes more weights, and gives each network a further input that is made for gaps. Even
-# that {ref}`mends them only in part <gaps>`.
+# Our guess is that the subset is too small. On the curves it had 176 weights for 32 rows, and here it has some 140 for
+# hundreds of rows, which can pin all of them down, as on the left of {numref}`fig-subsets`.
+# {ref}`Chapter 5's regressor <table-laplace>` takes more weights, and even it {ref}`mends gaps only in part <gaps>`.
 
 # %% [markdown]
 # (at-scale)=
@@ -1307,12 +1282,16 @@ if run.profile == "full":
 #
 # | | Images | Texts |
 # |---|---|---|
-# | Network | A convolutional one of 1.0 million weights | MiniLM {cite:p}`wang2020`, a pretrained transformer. We train the 10.8 million weights outside its embeddings. |
+# | Network | A convolutional one of 1.0 million weights | `all-MiniLM-L6-v2` {cite:p}`wang2020`, a pretrained transformer. We train the 10.8 million weights outside its embeddings. |
 # | Task | Name the garment, in Fashion-MNIST | Say whether people rated a sentence as positive {cite:p}`hutto2014` |
 # | Training | 58,000 images, 8 epochs | 8,566 sentences of film reviews, 2 epochs |
 # | Validation | 2,000 more | 1,000 more |
 # | Familiar test rows | 10,000 more | 1,000 more |
 # | Shifted test rows | The same images, a quarter each made noisy, blurred or faint, or moved by two pixels | 500 sentences each from product reviews, editorials and tweets |
+#
+# Each sentence's label comes from the mean rating of 20 or more people. The `full` profile downloads the sentences and
+# the model, and needs `transformers`; `quick` uses tiny stand-ins. Trained networks are kept in
+# `_build/networks`, or in the folder `PBNN_NETWORKS`.
 
 
 # %% tags=["hide-cell"]
@@ -1424,7 +1403,8 @@ def text_network():
 def trained_once(name, model, loss, rows, epochs, rate):
     """The model and the seconds that its training took. A large one is kept in a folder, which
     you must empty if you change the data or this function."""
-    path = Path(os.environ.get("PBNN_NETWORKS", "_build/networks"), f"{name}-{epochs}-{rate}.pt")
+    folder = Path(os.environ.get("PBNN_NETWORKS", "_build/networks"))
+    path = folder / f"{name}-{len(rows[0])}-{epochs}-{rate}.pt"
     if run.gives_verdicts and path.exists():
         state, seconds = torch.load(path, map_location=run.device)
         model.load_state_dict(state)
@@ -1446,7 +1426,7 @@ def trained_once(name, model, loss, rows, epochs, rate):
         schedule.step()
     seconds = clock() - began
     if run.gives_verdicts:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         torch.save((model.state_dict(), seconds), draft := path.with_suffix(f".{os.getpid()}"))
         draft.replace(path)
     return model.eval(), seconds
@@ -1478,6 +1458,8 @@ def mean_field_network(setting, seed):
     return trained_once(f"{setting}-{seed}-mean-field", model.to(run.device), loss, rows, *recipe)
 
 
+# A sweep pickles its function for other processes, and torch.backends does not say how.
+copyreg.pickle(type(torch.backends), lambda module: (importlib.import_module, (module.__name__,)))
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 CORPORA = ["films", "products", "editorials", "tweets"]
 ROWS = {"images": image_rows(), "texts": text_rows()}
@@ -1487,7 +1469,33 @@ RECIPES = {  # the network, its epochs, and its largest learning rate
 }
 
 # %% [markdown]
-# METHODS
+# ### Softening a prediction
+#
+# A classifier's outputs are *logits* $f(x)$, which the softmax turns into probabilities. The simplest cure for overconfidence is
+# *temperature scaling* {cite:p}`guo2017`: divide all logits by one number $T$, chosen on the validation rows. A Laplace
+# posterior adds the variance $s^2(x)$ of {eq}`laplace-covariance`, which the package computes for the lead of the likeliest class over
+# the others. Averaging the softmax over that doubt gives, approximately,
+#
+# $$
+# p(y \mid x) = \operatorname{softmax}\Big(\frac{f(x)}{T \sqrt{1 + \pi s^2(x) / 4}}\Big).
+# $$
+#
+# So the posterior acts as *a temperature that depends on the input*. It never changes the likeliest class, and it can beat
+# temperature scaling only if $s^2(x)$ is larger where the network is more often wrong.
+#
+# That leaves the prior's width to choose. Familiar rows hardly care about it, since $T$ can make up for most of it. So every
+# method below is tuned by one rule, on the same validation rows. Each width gets its best $T$, and we take the widest that
+# does no clear harm: its loss, plus a standard error, is within 0.003 nats a row of the best.
+#
+# | Method | What it does |
+# |---|---|
+# | random, importance | Laplace over 1,000 weights of the linear and convolutional layers, drawn evenly or {ref}`by importance <random-subset>` |
+# | last layer | Laplace over that layer, with one covariance for all classes |
+# | KFAC | Laplace over all those layers {cite:p}`ritter2018`. It ignores correlations between layers, and builds each layer's curvature from two small matrices, one for its inputs and one for its outputs. |
+# | mean-field 10% | The paper's method, with five draws. The CNN is trained afresh. To save time, MiniLM goes on from its fine-tuned weights for half an epoch, in which the stds hardly move. |
+# | three networks | The three seeds' networks as one ensemble, so it has no error bar. Its width, like mean-field's, is a factor on the spread of its logits. |
+# | temperature | The best $T$, with no posterior |
+# | highest temperature | A control: the highest $T$ that does no clear harm, so that it too may spend those 0.003 nats |
 
 
 # %% tags=["hide-cell"]
@@ -1648,6 +1656,38 @@ THREE = range(seed, seed + run.size(quick=2, full=3))
 VARIANCES = torch.tensor([0, *(10 ** (half / 2) for half in range(-4, 7))])
 TEMPERATURES = torch.logspace(-2, 1, run.size(quick=7, full=301))
 BUILT_HERE = {"KFAC": kfac, "mean-field 10%": mean_field, "three networks": ensemble}
+
+# %% [markdown]
+# The package does the first three in one call to {meth}`~pbnn_core.PartialBayes.condition`. The rivals are written out in the folded cell above.
+
+
+# %%
+def laplace_at_scale(setting, method, seed):
+    network, _ = plain_network(setting, seed)
+    train, validation = (batches(*ROWS[setting][part]) for part in ("train", "validation"))
+    began = clock()
+    model = pb.PartialBayes(network, seed=seed, **SUBSETS[method])
+    model.condition(loader(train), validation=loader(validation), seed=seed, progress=False)
+    row = scored(lambda rows: model.predict(loader(rows)).mean.log(), setting)
+    return row | {"seconds": clock() - began, "MB": (size_of(model) - size_of(network)) / 1e6}
+
+
+def loader(batches):
+    return torch.utils.data.DataLoader(batches, batch_size=None)
+
+
+COUNT = run.size(quick=10, full=1000)
+SUBSETS = {
+    "last layer": {"select": "last_layer"},
+    "random 1,000": {"count": COUNT},
+    "importance 1,000": {"count": COUNT, "select": "importance"},
+}
+grid = {"setting": list(ROWS), "method": list(SUBSETS)}
+subsets = pb.runs.sweep(
+    laplace_at_scale, grid, seeds=THREE, name="subsets-at-scale", timings=["seconds"]
+)
+
+# %% tags=["hide-cell"]
 grid = [
     {"setting": setting, "method": method, "seed": each}
     for setting in ROWS
@@ -1662,14 +1702,138 @@ rivals = pb.runs.sweep(rival_at_scale, grid, name="rivals-at-scale", timings=["s
 #
 # We fixed the test before we ran it.
 #
-# - **Quality** is the negative log-likelihood (NLL), in nats a row. *Under shift* it is the mean over the shifted sets.
+# - **Quality** is the negative log-likelihood (NLL), in nats a row; lower is better. *Under shift* it is the mean over the shifted sets.
 # - **Cost** is what a method needs beyond one trained network: the CPU seconds to fit it, tune it and predict every test
 #   row, and the memory that it keeps. A rival *costs no more* if it is within 1.25 times the subset in both, which
-#   allows for noisy timings. The rivals are a subset by importance, the last layer, KFAC, mean-field, a plain ensemble,
-#   and temperature scaling with the best temperature or the highest that does the validation rows no clear harm.
+#   allows for noisy timings.
 # - **A random subset of 1,000 weights pays** if its NLL under shift is at least 0.02 below that of the best rival that
 #   costs no more. On familiar rows it must lose nothing, by which we mean less than 0.01 against the best such rival
 #   there. Both are judged over three seeds, by the rule of the {ref}`ledger <ledger>`.
+
+# %% tags=["hide-input", "nbval-ignore-output"]
+large = pd.concat([rivals, subsets], ignore_index=True)
+SHIFTS = {"images": ["noisy", "blurred", "faint", "moved"], "texts": CORPORA[1:]}
+large = large.rename(columns=lambda name: name.removeprefix("NLL, "))
+large["shifted"] = large[SHIFTS["images"] + SHIFTS["texts"]].mean(axis=1)
+means = large.groupby(["setting", "method"]).mean()
+STYLES = {  # a colour of the book's, and a marker
+    "temperature": ("plain", "o"),
+    "highest temperature": ("truth", "^"),
+    "last layer": ("last layer", "s"),
+    "random 1,000": ("random", "*"),
+    "importance 1,000": ("biases", "P"),
+    "KFAC": ("Laplace", "D"),
+    "mean-field 10%": ("BNN", "v"),
+    "three networks": ("NN ensemble", "X"),
+}
+
+
+def by_seed_of(setting, column):
+    """A column for each method. The one ensemble stands against every seed."""
+    rows = large[large["setting"] == setting]
+    return rows.pivot(index="seed", columns="method", values=column).ffill()
+
+
+fig, axes = report.figure(2, 2, height=5.4, sharey="row")
+for (setting, cost), ax in zip(itertools.product(ROWS, ["seconds", "MB"]), axes.flat, strict=True):
+    shifted = by_seed_of(setting, "shifted")
+    for method, (color, marker) in STYLES.items():
+        gain = shifted["temperature"] - shifted[method]
+        error = 0 if method == "three networks" else gain.sem()
+        style = {"color": report.COLORS[color], "markersize": 11 if marker == "*" else 6}
+        at = means.loc[(setting, method), cost]
+        ax.errorbar(at, gain.mean(), error, fmt=marker, linewidth=1, label=method, **style)
+    ax.axhline(0, color="0.8", linewidth=0.8, zorder=0)
+    ax.set_title(setting.capitalize())
+    if cost == "MB":
+        ax.set_xscale("symlog", linthresh=0.5, linscale=0.4)
+        ax.set(xlabel="memory, MB", xlim=(-0.3, 300), xticks=[0, 1, 10, 100])
+    else:
+        ax.set(xscale="log", xlabel="time, CPU seconds", ylabel="gain under shift, nats")
+    ax.xaxis.set_major_formatter("{x:g}")
+fig.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=4)
+report.glue_figure("at-scale", fig)
+
+for setting, shifts in SHIFTS.items():
+    shown = means.loc[setting].loc[["plain network", *STYLES], ["familiar", *shifts, "AUROC"]]
+    title = f"{setting.capitalize()}: NLL in nats a row (lower is better)"
+    title += ", and AUROC on digits (higher is better)" * (setting == "images")
+    report.table(shown.dropna(axis=1).rename_axis(None), ".3f", title=title)
+
+# %% [markdown]
+# The *AUROC* is the chance that one of 2,000 handwritten digits gets a less certain prediction, by its entropy, than a garment
+# does: 1 is perfect, and 0.5 is guessing.
+#
+# ```{glue:figure} at-scale
+# :name: fig-at-scale
+# :alt: Four scatter plots of gain against time or memory. On images the random subset is highest, at a middling cost. On texts all gains are below 0.02, and the highest temperature is both cheapest and best.
+#
+# How far each method's NLL under shift lies below temperature scaling's, against its cost. Higher and further left is
+# better. Bars are standard errors over three seeds. The two rows have different scales.
+# ```
+
+
+# %% tags=["hide-input"]
+def lead(setting, column):
+    """For each seed, how far the random subset is below the best rival that costs no more."""
+    cost = means.loc[setting, run.size(quick=["MB"], full=["seconds", "MB"])]
+    is_cheap = (cost <= 1.25 * cost.loc["random 1,000"]).all(axis=1).drop("random 1,000")
+    losses = by_seed_of(setting, column)
+    return losses[losses.mean()[is_cheap[is_cheap].index].idxmin()] - losses["random 1,000"]
+
+
+NETWORKS = {"images": "the CNN", "texts": "MiniLM"}
+for column, margin, words in (
+    ("shifted", 0.02, "Under shift, {} gains at least 0.02 nats over"),
+    ("familiar", -0.01, "On familiar rows, {} loses less than 0.01 nats to"),
+):
+    report.claim(
+        run,
+        "subset-test",
+        words.format("a Laplace posterior over 1,000 random weights of a large network")
+        + " the best method that costs no more.",
+        source="book",
+        measure="gain in log-likelihood, nats a row",
+        values={network: lead(setting, column) for setting, network in NETWORKS.items()},
+        above=margin,
+        spec=".3f",
+    )
+
+# %% tags=["hide-cell"]
+NAMED = {"random": "random 1,000", "highest": "highest temperature", "last": "last layer"}
+for setting, (key, method) in itertools.product(ROWS, NAMED.items()):
+    report.glue(f"{setting}-{key}", means.loc[(setting, method), "shifted"], ".2f")
+    if setting == "images":
+        report.glue(f"auroc-{key}", means.loc[(setting, method), "AUROC"], ".2f")
+gains = means.loc["images"].loc["highest temperature"] - means.loc["images"].loc["random 1,000"]
+report.glue("gain-without-faint", gains[["noisy", "blurred", "moved"]].mean(), ".2f")
+if run.profile == "full":
+    images, texts = means.loc["images"], means.loc["texts"]
+    assert lead("images", "shifted").min() > 0.1 and abs(lead("texts", "shifted").mean()) < 0.02
+    assert min(lead(setting, "familiar").mean() for setting in ROWS) > -0.005
+    assert images["shifted"].idxmin() == "random 1,000" and images["faint"].min() > math.log(10)
+    assert gains[["noisy", "blurred"]].max() < 0.01 and gains["moved"] > 0.05
+    assert np.ptp(images.loc[["random 1,000", "importance 1,000", "KFAC"], "AUROC"]) < 0.03
+    assert images["familiar"].idxmin() == texts["familiar"].idxmin() == "three networks"
+    assert texts["shifted"].min() > texts.loc["highest temperature", "shifted"] - 0.005
+
+# %% [markdown] tags=["finding"]
+# **On the CNN, the random subset pays.** Under shift its NLL is {glue:text}`images-random`, against {glue:text}`images-highest` for
+# the highest temperature and {glue:text}`images-last` for the last layer. No costlier method does better, not even KFAC with all the
+# weights. It also tells digits from garments with an AUROC of {glue:text}`auroc-random`, about as well as KFAC, where the last
+# layer has {glue:text}`auroc-last`. Choosing by importance does worse under shift.
+#
+# **But it only limits the damage.** Most of the gain is on the faint images, where every method is still worse than a
+# blind guess, whose NLL is $\log 10 = 2.3$. Without them the gain over the highest temperature is {glue:text}`gain-without-faint` nats, all of it on the
+# moved images. On noisy and blurred ones there is none.
+#
+# **On MiniLM it buys nothing that we can measure.** It has {glue:text}`texts-random` under shift, and the highest temperature has
+# {glue:text}`texts-highest` in a small part of the time. No method does better than that. Three seeds cannot rule out a
+# gain of 0.02, so the test is unresolved. Our guess is that a tweet is unlike a
+# film review, but not unlike the texts on which MiniLM was pretrained, so that its gradients look familiar.
+#
+# **On familiar rows, three networks are best** in both settings. This is a small study: one
+# network of each kind, one size of subset, and only 1,500 shifted texts.
 
 # %% [markdown]
 # (score-your-own)=
@@ -1699,16 +1863,16 @@ report.table(pd.DataFrame(reference.score(draws)).rename(columns=WHERE), title=t
 # %% [markdown] tags=["finding"]
 # | You want | Use | It costs, beyond training |
 # |---|---|---|
-# | Intervals for new rows like the old ones | A plain ensemble, with the noise set on held-out rows | Nothing |
+# | Intervals for new rows like the old ones | A plain ensemble, with the noise set on held-out rows ({ref}`chapter 5 <recipe>`) | Nothing |
 # | A band for the function itself, near the data | `inference="laplace"`, on all weights if they fit. On even data a constant band does almost as well. | One pass over the data, and $K^2$ numbers a member |
-# | Doubt about unfamiliar inputs, for a network that is trained already | The same, by `condition`. For a classifier start with 1%, and check its log-likelihood. | One pass for each output, and $K^2$ numbers |
-# | Honest intervals in a table's gaps | Laplace with as many weights as fit in memory. Check it on a gap split, since it may still fall short. | The same, with a large $K$ |
+# | A trained classifier that is as sure as it should be on familiar rows | Temperature scaling | One pass over the validation rows |
+# | The same, and less sure of unfamiliar inputs | `condition` with validation rows, on 1,000 random weights. On texts the last layer did as well. | A forward and a backward pass a row, and $K^2$ numbers; for the last layer, no backward pass |
+# | Honest intervals in a table's gaps | Laplace with as many weights as fit in memory. Check it on a {ref}`gap split <gaps>`, since it may still fall short. | The same, with a large $K$ |
 # | The posterior itself, also far from the data | `inference="mcmc"` with `fraction=1`, long paths, and several members | Thousands of passes, and $P$ numbers a draw |
 # | Uncertainty that is learned during training, with no matrix | Mean-field with a prior on the points, and a fraction that you have tuned | Little |
 #
 # The package's {ref}`default <default-call>` follows this: it samples all weights of a small problem, and otherwise sets the
-# noise on held-out rows and adds a Laplace posterior. Sampling a subset saves memory, but hardly any time, since each step still runs the whole network. And all of this
-# rests on small networks: the largest here has fewer than 15,000 weights.
+# noise on held-out rows and adds a Laplace posterior. Sampling a subset saves memory, but hardly any time, since each step still runs the whole network.
 
 # %% [markdown]
 # ## Exercises
