@@ -75,9 +75,9 @@ class Taps:
         for call, slope in zip(calls, slopes, strict=True):
             for name in found.keys() & call.names:
                 outputs, *factor = torch.unravel_index(places[name], self.shapes[name])
-                terms = _by_position(call, slope, rows)[:, outputs].to(dtype)
+                terms = _by_position(call, slope, rows).index_select(1, outputs).to(dtype)
                 if factor:
-                    terms = terms * _factors(call, outputs, factor, self.shapes[name], rows)
+                    terms *= _factors(call, outputs, factor, self.shapes[name], rows)
                 found[name] = found[name] + terms.sum(2)
         return torch.cat([*found.values()], 1)
 
@@ -95,7 +95,7 @@ def _factors(
     """The input that each weight multiplies, ``[rows, weights, positions]``."""
     layer, (channels, *offsets) = call.layer, index
     if isinstance(layer, nn.Linear):
-        return _by_position(call, call.given, rows)[:, channels]
+        return _by_position(call, call.given, rows).index_select(1, channels)
     spans = [step * (size - 1) + 1 for step, size in zip(layer.dilation, shape[2:], strict=True)]
     if isinstance(layer.padding, str):
         sides = [
@@ -104,13 +104,15 @@ def _factors(
     else:
         sides = [(each, each) for each in layer.padding]
     mode = layer.padding_mode.replace("zeros", "constant")
-    windows = nn.functional.pad(call.given, sum(reversed(sides), ()), mode)
+    padded = nn.functional.pad(call.given, sum(reversed(sides), ()), mode)
+    windows = torch.arange(padded[0].numel(), device=padded.device).view_as(padded[:1])  # of places
     for axis, (span, stride) in enumerate(zip(spans, layer.stride, strict=True)):
         windows = windows.unfold(2 + axis, span, stride)
     windows = windows.movedim([*range(-len(spans), 0)], [*range(2, 2 + len(spans))])
     channels = channels + outputs // (shape[0] // layer.groups) * shape[1]
     offsets = [offset * step for offset, step in zip(offsets, layer.dilation, strict=True)]
-    return windows[:, channels, *offsets].flatten(2)
+    places = windows[0, channels, *offsets].flatten().expand(rows, -1)
+    return padded.reshape(rows, -1).gather(1, places).view(rows, len(outputs), -1)
 
 
 @torch.inference_mode(False)
