@@ -1491,7 +1491,7 @@ RECIPES = {  # the network, its epochs, and its largest learning rate
 # |---|---|
 # | random, importance | Laplace over 1,000 weights of the linear and convolutional layers, drawn evenly or {ref}`by importance <random-subset>` |
 # | last layer | Laplace over that layer, with one covariance for all classes |
-# | KFAC | Laplace over all those layers {cite:p}`ritter2018`. It ignores correlations between layers, and builds each layer's curvature from two small matrices, one for its inputs and one for its outputs. |
+# | KFAC | Laplace over all those layers {cite:p}`ritter2018`. It ignores correlations between layers, and builds each layer's curvature from two small matrices, one for its inputs and one for its outputs. We estimate them from a quarter of the training rows. |
 # | mean-field 10% | The paper's method, with five draws. The CNN is trained afresh. To save time, MiniLM goes on from its fine-tuned weights for half an epoch, in which the stds hardly move. |
 # | three networks | The three seeds' networks as one ensemble, so it has no error bar. Its width, like mean-field's, is a factor on the spread of its logits. |
 # | temperature | The best $T$, with no posterior |
