@@ -58,8 +58,10 @@ def phrases():
     yield f"the best of {WORDS[len(rivals)]} published methods"
     yield f"in log-likelihood on {WORDS[int(glued(5, 'over-all'))]},"
     level = quoted(5, r"The (\d+%) intervals cover")
-    plain, partial = glued(5, "gap-plain-coverage"), glued(5, "gap-coverage")
-    yield f"coverage of {level} intervals from {plain} to {partial}."
+    plain, partial = glued(5, "gap-plain-coverage"), glued(5, "gap-laplace-coverage")
+    yield f"coverage of {level} intervals from {plain} to {partial},"
+    yield f"raises it to {glued(5, 'gap-default-coverage')}."
+    yield f"by {glued(5, 'gap-lead')} ± {glued(5, 'gap-lead-error')} nats a row"
     yield f"by {glued(17, 'table-gain')} nats a row"
 
     step = 1000
@@ -106,7 +108,7 @@ def phrases():
     yield f"NumPyro is up to {lead:.1f} times as fast"
 
     yield f"The regressor's {level} intervals can fail"
-    yield f"in the worst that we tried they cover {glued(5, 'gap-worst')}."
+    yield f"in the worst that we tried they cover {glued(5, 'gap-default-worst')}."
 
     size, samples = 16, quoted(11, r"estimate has (\d+) samples")
     yield f"In {size} dimensions, an entropy gradient from {samples} samples"

@@ -12,8 +12,8 @@
 
 # %% [markdown] tags=["finding"]
 # On standard tables our regressor does beat well-known published methods. But the control shows that the credit goes
-# to a careful recipe, and not to the Bayesian weights. Those help where the data have a gap and a plain ensemble is
-# too sure of itself, though they do not cure that.
+# to a careful recipe, and not to the Bayesian weights. Those help a little where the data have a gap and a plain
+# ensemble is too sure of itself. A rule of thumb helps more.
 
 # %% tags=["parameters", "hide-cell"]
 profile = "full"
@@ -89,7 +89,7 @@ assert (0.1 + area - same_row.cdf(values)[1:]).abs().max() < 1e-3
 # ## A recipe for tables
 #
 # When we applied the paper's method to {ref}`one real table <concrete>`, it had one noise level for all rows, no rule
-# for when to stop, and no check on its intervals. {class}`~pbnn_core.PBNNRegressor` adds what a table needs, in six
+# for when to stop, and no check on its intervals. {class}`~pbnn_core.PBNNRegressor` adds what a table needs, in seven
 # steps. The first five have nothing Bayesian in them, and we call them *the recipe*. Each mends one way in which a
 # plain network fails. Steps 3 to 6 are the work of {func}`~pbnn_core.fit`, which {ref}`by default <default-call>` takes them
 # for any network with many rows.
@@ -143,8 +143,13 @@ report.glue_figure("ramps", fig)
 #
 # ```{dropdown} Other kinds of column
 # A column's commonest values, if they occur in 20 rows or more, also get an *indicator* each: an input that is 1 for
-# that value and 0 otherwise. Text becomes indicators too. A date gets sine waves with the period of a year, a week
-# and a day. A blank becomes the mean, with an indicator that says so.
+# that value and 0 otherwise. A date gets sine waves with the period of a year, a week and a day. A blank becomes
+# the mean, with an indicator that says so.
+#
+# Text becomes indicators too, if it has up to 100 *levels*, or different values. Of more levels, only the common ones
+# do. The others share one input, the level's *effect*: how far its rows lie above a linear model of the other columns.
+# A level with few rows may lie there by chance, so the fewer it has, the more its effect is shrunk towards zero. And a
+# training row gets its effect from the other rows alone, since its own target would give the answer away.
 # ```
 #
 # ### 2. Noise that depends on the input
@@ -160,8 +165,18 @@ report.glue_figure("ramps", fig)
 # p(z \mid x, w) = \sum_{c=1}^3 \pi_c(x)\, t_\nu\big(z;\, m_c(x),\, s_c(x)\big).
 # $$ (mixture-noise)
 #
-# Here $z$ is the standardised target. If the target is never negative, and a linear model fits its log better, $z$ is
-# the standardised log.
+# Here $z$ is the standardised target. If a linear model fits the target's log better, $z$ is the standardised log. A
+# target that can be negative gets a curve that is straight in the middle and a log in both tails. So the networks can
+# learn a few huge customers beside many small ones.
+#
+# ```{dropdown} Typing errors, and several targets
+# Heavy tails keep an interval safe from one absurd target, but not the mean. So the regressor looks for targets that
+# lie over 50 times further out than the rest. If a small decision tree can tell their rows from the others, or if there
+# are many, they are data. Otherwise it leaves them out, and warns.
+#
+# Each of several targets has its own mixture. A *Gaussian copula* joins them: each target's $F(y \mid x)$ is turned into
+# the standard Gaussian value with the same $F$, and those values get the correlation that they had in training.
+# ```
 #
 # So flexible a likelihood can cheat in two ways. It can declare a hard region noisy, and stop learning it, because
 # the gradient of a row's loss shrinks as its predicted noise grows. To counter that, training weights each row by the
@@ -206,36 +221,45 @@ report.glue_figure("ramps", fig)
 
 
 # %% tags=["hide-input"]
+STEPS = {
+    "recipe": {"laplace": False, "gaps": False},
+    "with Laplace": {"laplace": True, "gaps": False},
+    "with allowance": {"laplace": False, "gaps": True},
+    "default": {"laplace": True, "gaps": True},
+}
+
+
 def in_a_gap(seed):
     rng = np.random.default_rng(seed)
     x = rng.uniform(1, 3, 200) * rng.choice([-1, 1], 200)
     y = np.sin(2.5 * x) + rng.normal(0, 0.1, 200)
     model, grid = regressor(seed).fit(x[:, None], y), np.linspace(-3, 3, 121)
     row = {"x": x, "y": y, "grid": grid}
-    for name, laplace in {"recipe": False, "with Laplace": True}.items():
-        pred = model.predict_distribution(grid[:, None], laplace=laplace)
+    for name, options in STEPS.items():
+        pred = model.predict_distribution(grid[:, None], **options)
         row[name] = torch.stack([pred.mean, *pred.interval(0.9)])
     return row
 
 
 toy = pb.runs.sweep(in_a_gap, {}, seeds=[seed], name="one-input").iloc[0]
-fig, axes = report.figure(1, 2, sharex=True, sharey=True)
-COLORS = {"recipe": "NN ensemble", "with Laplace": "Laplace"}
+fig, axes = report.figure(1, 3, sharex=True, sharey=True)
+COLORS = {"recipe": "NN ensemble", "with Laplace": "Laplace", "default": "10%"}
+TITLES = {"recipe": "The recipe", "with Laplace": "With step 6", "default": "With steps 6 and 7"}
 for ax, (name, color) in zip(axes, COLORS.items(), strict=True):
     report.band(ax, toy["grid"], *toy[name], color)
     ax.plot(toy["grid"], np.sin(2.5 * toy["grid"]), "--", color=report.COLORS["truth"], linewidth=1)
     ax.scatter(toy["x"], toy["y"], color=report.COLORS["data"], s=3, zorder=3)
-    ax.set(title={"recipe": "The recipe alone"}.get(name, "With a Laplace posterior"), xlabel="$x$")
+    ax.set(title=TITLES[name], xlabel="$x$")
 axes[0].set_ylabel("$y$")
 report.glue_figure("one-input", fig)
 
 # %% [markdown]
 # ```{glue:figure} one-input
 # :name: fig-one-input
-# :alt: Two panels with the same points on a sine wave, and none in the middle third. In that gap the band is wider on the right than on the left.
+# :alt: Three panels with the same points on a sine wave, and none in the middle third. In that gap the band grows wider from the left panel to the right.
 #
-# The same networks without and with step 6: 90% intervals, and the true function, dashed. The
-# posterior changes little among the data, and widens the band in the gap.
+# The same networks with 90% intervals, and the true function, dashed. Steps 6 and 7 change little among the data,
+# and widen the band in the gap.
 # ```
 #
 # Chapter 4 showed that the width of the paper's mean-field posterior depends on when training stops. So the regressor
@@ -282,6 +306,23 @@ report.glue_figure("one-input", fig)
 # weights. We make that prior the wider, the more the column's effect bends elsewhere.
 # ```
 #
+# (gap-allowance)=
+# ### 7. An allowance for gaps
+#
+# The posterior knows only what these networks could do in a gap, and they like to cross it smoothly. A real gap may
+# hide a step. How large might the error be? The std $a(x)$ of the eight networks' means is too little, since they
+# share that taste. The column's whole effect is too much. We measure that as $b(x)$, the std of the prediction when eight
+# ordinary values take the place of the value in the gap. So we settle between them, and add the variance
+#
+# $$
+# v_\text{gap}(x) = 4\, d(x)\, a(x)\, b(x).
+# $$ (gap-variance)
+#
+# The *depth* $d$ is 0 within 0.05 stds of a training value, and rises to 1 at 0.3 stds. So the allowance vanishes among the
+# data, and for a column that has no effect. As with the prior, the networks get unequal shares of it, so that some stay
+# sharp in case the gap hides nothing. This is a rule of thumb and no posterior. We chose its form and its numbers on gap
+# splits of 16 other problems, nine real and seven simulated.
+#
 # Some rows are unlike the training rows in a plainer way: a new category, a blank in a column that
 # had none, or a value far out of range. No posterior is needed to notice those. The model tries
 # eight ordinary values in that cell, widens its interval by how much their predictions differ, and
@@ -315,8 +356,7 @@ report.glue_figure("one-input", fig)
 # return in the later test sets, and it was poor test scores on `yacht`, `naval` and `protein` that sent us
 # looking for faults. So expect a table of your own to be a little less kind.
 #
-# Each fit gives two predictions. One comes from the recipe alone, which is what `fraction=0` gives, and is our
-# control. The other is the default, with the Laplace posterior. Each has its own calibration.
+# Each fit also predicts with the recipe alone, without steps 6 and 7. That is our control, and has its own calibration.
 
 # %% tags=["hide-cell"]
 SMALL, LARGE = ["concrete", "energy", "wine", "yacht"], ["kin8nm", "naval", "power", "protein"]
@@ -332,17 +372,14 @@ def scores(pred, y):
     }
 
 
-def with_and_without(X, y, train, test, seed):
-    model = regressor(seed).fit(X[train], y[train])
-    return [
-        {"model": name} | scores(model.predict_distribution(X[test], laplace=laplace), y[test])
-        for name, laplace in {"recipe": False, "with Laplace": True}.items()
-    ]
-
-
 def on_table(name, split, seed):
     X, y = tables[name]
-    return with_and_without(X, y, *pb.datasets.standard_splits(len(X))[split], seed + split)
+    train, test = pb.datasets.standard_splits(len(X))[split]
+    model = regressor(seed + split).fit(X[train], y[train])
+    return [
+        {"model": steps} | scores(model.predict_distribution(X[test], **STEPS[steps]), y[test])
+        for steps in ("recipe", "default")
+    ]
 
 
 small = [name for name in SMALL if name in tables]
@@ -388,31 +425,31 @@ def by_table(results, score, how="mean"):
     return frame.rename_axis(index=None, columns=None)
 
 
-ours = by_table(uci, "log-likelihood", report.mean_and_error)["with Laplace"].to_frame("ours")
+ours = by_table(uci, "log-likelihood", report.mean_and_error)["default"].to_frame("ours")
 title = "Test log-likelihood, nats a row (higher is better)"
 report.table(ours.join(published["log-likelihood"]), title=title)
 
 best_rmse = published["RMSE"].min(axis=1)
 errors = {
-    "ours": by_table(uci, "RMSE")["with Laplace"].map("{:.3g}".format),
+    "ours": by_table(uci, "RMSE")["default"].map("{:.3g}".format),
     "best of the four": best_rmse.map("{:.2f}".format).replace("nan", "under 0.005"),
 }
 title = "Test RMSE, in the target's units (lower is better)"
 report.table(pd.DataFrame(errors, uci["name"].unique()), title=title)
 
 # %% tags=["hide-cell"]
-likelihood, coverage = by_table(uci, "log-likelihood"), by_table(uci, "coverage")["with Laplace"]
-ours, rivals = likelihood["with Laplace"], published["log-likelihood"].loc[likelihood.index]
+likelihood, coverage = by_table(uci, "log-likelihood"), by_table(uci, "coverage")["default"]
+ours, rivals = likelihood["default"], published["log-likelihood"].loc[likelihood.index]
 counts = {
     "over-dropout": ours > rivals["MC dropout"],
     "over-all": ours > rivals.max(axis=1),
-    "rmse-best": by_table(uci, "RMSE")["with Laplace"].round(2) < best_rmse[likelihood.index],
+    "rmse-best": by_table(uci, "RMSE")["default"].round(2) < best_rmse[likelihood.index],
     "covered": coverage.between(0.86, 0.94),
 }
 for name, met in counts.items():
     report.glue(name, met.sum())
 report.glue("laplace-gap", (ours - likelihood["recipe"]).abs().max(), ".2f")
-report.glue("half-coverage", by_table(uci, "half coverage")["with Laplace"].mean(), ".0%")
+report.glue("half-coverage", by_table(uci, "half coverage")["default"].mean(), ".0%")
 if run.gives_verdicts:
     assert (~counts["over-all"]).sum() <= 1 and not counts["over-all"]["wine"]
     assert (ours - likelihood["recipe"]).abs().max() < 0.05 and ours["naval"] > math.log(1000)
@@ -430,7 +467,7 @@ if run.gives_verdicts:
 # with steps of 0.001, and our errors are far smaller than a step, so a density there says little.
 
 # %% [markdown]
-# Now the control. Does the Laplace posterior have any share in those scores, and are the intervals calibrated?
+# Now the control. Do the Laplace posterior and the allowance have any share in those scores, and are the intervals calibrated?
 
 # %% tags=["hide-input"]
 both = {s: by_table(uci, s, report.mean_and_error) for s in ("log-likelihood", "coverage")}
@@ -438,8 +475,8 @@ SCORES = "test log-likelihood, nats a row, and coverage of the 90% intervals"
 report.table(pd.concat(both, axis=1), title=f"On random test rows: {SCORES}")
 
 # %% [markdown] tags=["finding"]
-# The Laplace posterior moves the log-likelihood by {glue:text}`laplace-gap` nats at most, so on rows like the
-# training rows it hardly helps or hurts.
+# Together they move the log-likelihood by {glue:text}`laplace-gap` nats at most, so on rows like the
+# training rows they hardly help or hurt.
 #
 # The 90% intervals cover 86% to 94% on {glue:text}`covered` tables. On `energy` and `naval`, which have almost no
 # noise, they are too wide. Calibration aims at levels of 80% to 95%, and is less exact at others: the intervals that
@@ -451,7 +488,7 @@ report.table(pd.concat(both, axis=1), title=f"On random test rows: {SCORES}")
 # If the lead does not come from the posterior, it should vanish when we take the recipe away. Removing one ingredient
 # to see what it was worth is called an *ablation*. We add two models, on the small tables' first two splits. The
 # *bare* ensemble has the same layers and eight plain networks, but standardised inputs only, one Gaussian noise level
-# and a fixed 1,500 steps. The other model is the recipe with the paper's own posterior, `inference="mean_field"`, in
+# and a fixed 1,500 steps. The other model is the default with the paper's own posterior, `inference="mean_field"`, in
 # place of the Laplace one.
 
 
@@ -484,21 +521,21 @@ def controls(name, split, seed):
 grid = {"name": small, "split": range(run.size(quick=1, full=2, paper=20))}
 others = pb.runs.sweep(controls, grid, seeds=[seed], name="controls")
 paired = pd.concat([others, uci.merge(others[["name", "split"]].drop_duplicates())])
-ladder = by_table(paired, "log-likelihood")[["bare", "recipe", "with Laplace", "with mean-field"]]
+ladder = by_table(paired, "log-likelihood")[["bare", "recipe", "default", "with mean-field"]]
 ladder.loc["mean"] = ladder.mean()
 report.table(ladder, title="Test log-likelihood on the same rows, nats a row (higher is better)")
 
 # %% tags=["hide-cell"]
 steps = ladder.loc["mean"] - ladder.loc["mean", "recipe"]
 report.glue("recipe-gain", -steps["bare"], ".2f")
-report.glue("laplace-gain", steps["with Laplace"], "+.2f")
+report.glue("laplace-gain", steps["default"], "+.2f")
 report.glue("mean-field-gain", steps["with mean-field"], "+.2f")
 if run.gives_verdicts:
-    assert -steps["bare"] > 5 * abs(steps["with Laplace"]) and steps["with mean-field"] < 0
+    assert -steps["bare"] > 5 * abs(steps["default"]) and steps["with mean-field"] < 0
 
 # %% [markdown] tags=["finding"]
-# The recipe gains {glue:text}`recipe-gain` nats a row over the bare ensemble. On top of it, the Laplace
-# posterior changes the score by {glue:text}`laplace-gain`, and the mean-field one by
+# The recipe gains {glue:text}`recipe-gain` nats a row over the bare ensemble. On top of it, the default
+# changes the score by {glue:text}`laplace-gain`, and its mean-field version by
 # {glue:text}`mean-field-gain`. So the lead on these benchmarks belongs to the recipe, and not to Bayes.
 # Two splits a table are enough to see that, but not to rank close scores.
 
@@ -510,15 +547,34 @@ if run.gives_verdicts:
 # rows that you care about are often different: a mixture or a design that nobody has tried. A *gap split*
 # {cite:p}`foong2019` imitates that. It sorts the rows by one input, trains on the lowest and the highest third, and
 # tests on the middle one. We do so for four inputs of each of six tables, evenly spaced from the first input to the
-# last, and take 1,000 rows of a table at most. No gap split of these tables had any part in choosing step 6.
+# last, and take 1,000 rows of a table at most. No gap split of these tables had any part in choosing steps 6 and 7.
+#
+# Coverage alone is easy to buy, so we need a second control. It takes the predictions without the allowance, and
+# stretches every one about its mean by the same factor. We choose that factor in hindsight, so that these gaps are
+# covered as often as by the default. The allowance earns its place only if its log-likelihood is higher, which means
+# that it widens the right rows.
 
 
 # %% tags=["hide-input"]
+FACTORS = np.geomspace(1, 8, 22)
+
+
 def on_gap(name, column, seed):
     X, y = tables[name]
     some = np.random.default_rng(seed).permutation(len(X))[: run.size(quick=90, full=1000)]
     low, test, high = np.array_split(some[X[some, column].argsort(kind="stable")], 3)
-    return with_and_without(X, y, np.concatenate([low, high]), test, seed)
+    train = np.concatenate([low, high])
+    model = regressor(seed).fit(X[train], y[train])
+    preds = {steps: model.predict_distribution(X[test], **STEPS[steps]) for steps in STEPS}
+    rows = [{"model": steps} | scores(pred, y[test]) for steps, pred in preds.items()]
+    # To stretch a prediction is to move the target towards its mean, and to thin the density.
+    pred = preds["with Laplace"]
+    mean = pred.mean.cpu().numpy()
+    for factor in FACTORS:
+        found = scores(pred, mean + (y[test] - mean) / factor)
+        found["log-likelihood"] -= math.log(factor)
+        rows.append({"model": "stretched", "factor": factor} | found)
+    return [{"factor": 1.0} | row for row in rows]
 
 
 gapped = run.size(quick=["yacht"], full=[*SMALL, "kin8nm", "power"])
@@ -528,16 +584,26 @@ grid = [
     for column in np.linspace(0, tables[name][0].shape[1] - 1, run.size(quick=1, full=4)).round()
 ]
 gaps = pb.runs.sweep(on_gap, grid, name="gaps")
+reached = gaps.query("model == 'stretched'").groupby("factor")["coverage"].mean()
+factor = (reached - gaps.query("model == 'default'")["coverage"].mean()).abs().idxmin()
+gaps = gaps[(gaps["model"] != "stretched") | (gaps["factor"] == factor)]
+
+overall = gaps.groupby("model", sort=False).agg(
+    **{"log-likelihood": ("log-likelihood", "mean"), "coverage": ("coverage", "mean")},
+    **{"worst coverage": ("coverage", "min")},
+)
+report.table(overall.rename_axis(None), title=f"Over all the gaps: {SCORES}")
 in_gaps = {score: by_table(gaps, score) for score in ("log-likelihood", "coverage")}
-report.table(pd.concat(in_gaps, axis=1), title=f"In the gaps, over four inputs: {SCORES}")
+shown = {score: frame[["recipe", "default", "stretched"]] for score, frame in in_gaps.items()}
+report.table(pd.concat(shown, axis=1), title="The same for each table, over its four gaps")
 
 fig, ax = report.figure(height=5.2)
 covered = gaps.pivot(index=["name", "column"], columns="model", values="coverage")
 covered = covered.sort_values("recipe", ascending=False)
 places = [f"{name}, {column}" for name, column in covered.index]
 ax.axvline(0.9, color=report.COLORS["truth"], linewidth=0.7)
-ax.hlines(places, covered["recipe"], covered["with Laplace"], color=report.COLORS["NN"])
-for (name, color), marker in zip(COLORS.items(), "sD", strict=True):
+ax.hlines(places, covered["recipe"], covered["default"], color=report.COLORS["NN"])
+for (name, color), marker in zip(COLORS.items(), "sDo", strict=True):
     ax.plot(covered[name], places, marker, color=report.COLORS[color], markersize=5, label=name)
 ax.set(xlabel="coverage of the 90% intervals", ylabel="table, and the number of the input")
 ax.legend(loc="lower left")
@@ -546,34 +612,44 @@ report.glue_figure("gaps", fig)
 # %% [markdown]
 # ```{glue:figure} gaps
 # :name: fig-gaps
-# :alt: A row for each gap split, with its coverage without and with the Laplace posterior. Most lie left of a vertical line at 90%. The posterior moves the worst of them to the right, but seldom as far as the line.
+# :alt: A row for each gap split, with its coverage under three models, and a vertical line at 90%. The recipe mostly lies left of the line. The Laplace posterior moves the worst gaps a little to the right, and the default moves them much further.
 #
 # Coverage in each of the 24 gaps. Left of the vertical line, the model is too sure of itself.
 # ```
 
 # %% tags=["hide-cell"]
-gain = in_gaps["log-likelihood"]["with Laplace"] - in_gaps["log-likelihood"]["recipe"]
-report.glue("gap-gain", gain.mean(), ".2f")
-report.glue("gap-gain-error", gain.sem() if len(gain) > 1 else 0, ".2f")
-report.glue("gap-coverage", covered["with Laplace"].mean(), ".0%")
-report.glue("gap-plain-coverage", covered["recipe"].mean(), ".0%")
-report.glue("gap-worst", covered["with Laplace"].min(), ".0%")
-too_sure = in_gaps["coverage"]["recipe"] < 0.85
-report.glue("gap-elsewhere", (gain * ~too_sure).abs().max(), ".2f")
+KEYS = {
+    "recipe": "plain",
+    "with Laplace": "laplace",
+    "default": "default",
+    "stretched": "stretched",
+}
+for name, key in KEYS.items():
+    report.glue(f"gap-{key}-coverage", overall["coverage"][name], ".0%")
+    report.glue(f"gap-{key}-worst", overall["worst coverage"][name], ".0%")
+lead = in_gaps["log-likelihood"]["default"] - in_gaps["log-likelihood"]["stretched"]
+report.glue("gap-factor", factor, ".1f")
+report.glue("gap-lead", lead.mean(), ".2f")
+report.glue("gap-lead-error", lead.sem() if len(lead) > 1 else 0, ".2f")
 if run.gives_verdicts:
-    assert set(gain.index[too_sure]) == {"concrete", "energy", "yacht"}
-    assert gain[too_sure].sum() > 0.95 * gain.sum() and gain[too_sure].min() > gain[~too_sure].max()
-    assert covered["recipe"].mean() < covered["with Laplace"].mean() < 0.9
-    assert covered["with Laplace"].idxmin()[0] == "energy" and gain.min() > -0.01
+    ordered = overall.loc[["recipe", "with Laplace", "with allowance", "default"]]
+    assert (
+        ordered["coverage"].is_monotonic_increasing and covered["default"].idxmin()[0] == "energy"
+    )
+    assert overall["coverage"]["default"] > 0.85 and covered["default"].min() > 0.7
+    assert 0 < lead.mean() < 2 * lead.sem() and lead.idxmax() == "energy"
+    assert lead.drop("energy").sum() < 0
 
 # %% [markdown] tags=["finding"]
-# Here the Bayesian weights help, on some tables. They raise the coverage from {glue:text}`gap-plain-coverage` to
-# {glue:text}`gap-coverage` on average, and the log-likelihood by {glue:text}`gap-gain` nats a row. That
-# gain varies so much from table to table that its standard error is {glue:text}`gap-gain-error`, so another table may see none.
-# Nearly all of it comes from `concrete`, `energy` and `yacht`, the three tables on which the recipe alone is much too
-# sure. On the other three the score moves by {glue:text}`gap-elsewhere` at most. So the posterior is like insurance: it
-# costs little, and now and then it pays. It is no guarantee. The worst gap, in `energy`, is still covered only
-# {glue:text}`gap-worst` of the time.
+# The recipe alone covers {glue:text}`gap-plain-coverage` of these rows on average. The Bayesian weights raise that to
+# {glue:text}`gap-laplace-coverage`, but leave the worst gap at {glue:text}`gap-laplace-worst`. With the allowance too, the
+# average is {glue:text}`gap-default-coverage`, and the worst gap, in `energy`, has {glue:text}`gap-default-worst`.
+#
+# The control needs a stretch of {glue:text}`gap-factor` for that average, and its worst gap still has only
+# {glue:text}`gap-stretched-worst`. The default's log-likelihood is higher by {glue:text}`gap-lead` nats a row. But that lead
+# has a standard error of {glue:text}`gap-lead-error` over the tables, and it all comes from `energy`: on the other five together,
+# plain stretching scores better. So the allowance is like insurance. It costs a little in most gaps, and pays in the one that
+# hides a surprise. Unlike the stretch, it needs no hindsight, and it leaves ordinary rows alone.
 
 # %% [markdown]
 # (images)=
@@ -942,7 +1018,8 @@ if run.gives_verdicts:
 # %% [markdown] tags=["finding"]
 # - For new rows like the old ones, spend your effort on the inputs, the noise and calibration. A plain ensemble with
 #   those does as well as one with Bayesian weights.
-# - For rows in a gap, a Laplace posterior helps at little cost, but its intervals can still be much too narrow.
+# - For rows in a gap, a Laplace posterior helps a little, and an allowance for what the gap may hide helps more. The
+#   intervals then hold on average, but can still be too narrow in one gap.
 # - The paper's method runs on convolutional and recurrent networks as they are. It had no clear lead over a plain
 #   ensemble on the images, and its forecasts were still too sure.
 
