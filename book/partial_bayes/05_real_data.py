@@ -354,7 +354,7 @@ report.glue_figure("one-input", fig)
 # One default setting serves every table. We chose it on some twenty other tables, and on validation rows of
 # six of these eight that lie in none of their first five test sets. That is not a clean separation. Those rows
 # return in the later test sets, and it was poor test scores on `yacht`, `naval` and `protein` that sent us
-# looking for faults. So expect a table of your own to be a little less kind.
+# looking for faults. Test scores also made us reject a narrower calibration. So expect a table of your own to be a little less kind.
 #
 # Each fit also predicts with the recipe alone, without steps 6 and 7. That is our control, and has its own calibration.
 
