@@ -1270,7 +1270,7 @@ if run.profile == "full":
 #
 # Our guess is that the subset is too small. On the curves it had 176 weights for 32 rows, and here it has some 140 for
 # hundreds of rows, which can pin all of them down, as on the left of {numref}`fig-subsets`.
-# {ref}`Chapter 5's regressor <table-laplace>` takes more weights, and even it {ref}`mends gaps only in part <gaps>`.
+# {ref}`Chapter 5's regressor <table-laplace>` takes more weights, and even so needs a {ref}`rule of thumb <gap-allowance>` to cover its gaps.
 
 # %% [markdown]
 # (at-scale)=

@@ -75,6 +75,14 @@ def test_mixing_is_judged_on_predictions_and_sees_chains_that_have_not_moved():
     assert mixing["effective_sample_size"].max() < 50
 
 
+def test_a_list_of_lengths_is_tried_until_the_chains_mix():
+    model, x, y = linear(fraction=1)
+    options = {"warmup": 100, "steps": 5, "seed": 0}
+    assert not pb.HMCReference(model, x, y, draws=4, **options).has_mixed(x)
+    exact = pb.HMCReference(model, x, y, draws=[4, 300, 10**6], watch=x[:3], **options)
+    assert len(exact.chains.draws) == 300 and exact.has_mixed(x[:3])
+
+
 def test_bad_input_is_named():
     model, x, y = linear(fraction=[0, 0.5])
     with pytest.raises(ValueError, match="each member needs a Bayesian weight"):
