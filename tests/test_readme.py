@@ -38,8 +38,6 @@ def phrases():
     yield f"and at {glued(4, 'longer-covers')} later"
     yield f"Among the data it is {glued(18, 'near-tenth')} from the exact"
     yield f"against {glued(18, 'near-paper')} for the paper's method"
-    yield f"of the weights it is {glued(18, 'near-tenth')} from the exact one,"
-    yield f"with a band of constant width are {glued(18, 'near-constant')}."
     yield f"a constant band is at {glued(18, 'near-constant')},"
     yield f"or {glued(18, 'near-best-std')} with its width chosen in hindsight"
     yield f"the biases alone are at {glued(18, 'near-biases')}."

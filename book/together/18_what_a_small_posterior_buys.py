@@ -1654,7 +1654,7 @@ def rival_at_scale(setting, method, seed):
 
 THREE = range(seed, seed + run.size(quick=2, full=3))
 VARIANCES = torch.tensor([0, *(10 ** (half / 2) for half in range(-4, 7))])
-TEMPERATURES = torch.logspace(-2, 1, run.size(quick=7, full=301))
+TEMPERATURES = torch.logspace(-2, 1, run.size(quick=7, full=301)).to(run.device)
 BUILT_HERE = {"KFAC": kfac, "mean-field 10%": mean_field, "three networks": ensemble}
 
 # %% [markdown]
