@@ -64,7 +64,7 @@ PLANTED = {
     "a script's error": "<script>missing()</script>",
     "out of view (table)": f'<table id="table" class="dataframe">{WIDE}</table>',
     "out of view (formula)": rf'<div id="formula" class="math">\[{"x + " * 60} y\]</div>',
-    "out of view (code)": f'<pre id="code" style="white-space: pre">{"x " * 100}</pre>',
+    "out of view (code)": f'<pre id="code" style="white-space: pre">{"x " * 300}</pre>',
     "row names": f'<table style="display: block; overflow: auto">{WIDE}</table>',
     "a cut title": '<p class="table-title" style="width: 500px">a title</p>',
     "a figure that": '<a href="index.html"><img src="../_images/headline.png"></a>',
