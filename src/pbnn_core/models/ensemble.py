@@ -125,9 +125,10 @@ class Ensemble(nn.Module):
         A Laplace posterior draws from the linearised network, here and in :meth:`outputs` and
         :meth:`log_likelihood`. With that or a sampled one, layers are in eval mode.
         """
-        draws, posterior = self._draw(samples, use_means, generator), self.current_posterior()
+        draws = self._draw(samples, use_means, generator)
+        is_variational = self.weight_posterior.is_variational
         # A posterior that was found after training belongs to the running statistics as they are.
-        training = self.training and (posterior.is_variational or not posterior.is_ready)
+        training = self.training and (is_variational or not self.current_posterior().is_ready)
         how = {"training": training, "per_member": per_member}
         if use_means:
             return self.batched_network(self.weight_layout, draws, x, **how)

@@ -80,10 +80,6 @@ def summary(select: Select | Trained) -> str:
     return "learned" if isinstance(select, Trained) else str(select)
 
 
-def is_named(select: Select | Trained, name: str) -> bool:
-    return isinstance(select, str) and select == name
-
-
 def _argument(budget: Budget) -> str:
     if isinstance(budget, int):
         return f"count={budget}"

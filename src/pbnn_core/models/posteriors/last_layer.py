@@ -4,7 +4,6 @@ Every class's weights have one covariance, so it is as large as the layer's inpu
 many classes there are. The network is linear in these weights, and nothing is differentiated.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -45,12 +44,6 @@ class LastLayer(Probit):
     def roots(self) -> list[Tensor]:
         k = int(self.feature.max()) + 1
         return [rows.view(-1)[: k * k].view(k, k) for rows in self.deviations.split(self.counts)]
-
-    def keep(self, roots: list[Tensor]) -> None:
-        columns = math.ceil(roots[0].numel() / self.counts[0])
-        self.deviations = self.inclusion.new_zeros(len(self.inclusion), columns)
-        for rows, root in zip(self.roots(), roots, strict=True):
-            rows.copy_(root)
 
     def _order(self) -> Tensor:
         """A member's weights, as the entries of a matrix ``[k, classes]``."""

@@ -30,9 +30,7 @@ from pbnn_core.models.posteriors.laplace import Blocks, Laplace
 from pbnn_core.models.posteriors.prior_width import Judges, Rows, widest_harmless
 from pbnn_core.models.predictive import DRAWS, Marginalised, Predictive, root
 
-_PAIRS = (
-    50  # pairs of draws of a row's logits, for the part of its entropy that comes from the weights
-)
+_PAIRS = 50  # of draws of a row's logits, for the entropy that comes from the weights
 
 
 class Probit(Laplace):
@@ -78,7 +76,8 @@ class Probit(Laplace):
         return list(self.inclusion.rsqrt().split(self.counts))
 
     def keep(self, roots: list[Tensor]) -> None:
-        self.deviations = self.inclusion.new_zeros(len(self.inclusion), max(self.counts))
+        columns = max(math.ceil(R.numel() / k) for R, k in zip(roots, self.counts, strict=True))
+        self.deviations = self.inclusion.new_zeros(len(self.inclusion), columns)
         for rows, R in zip(self.roots(), roots, strict=True):
             rows.copy_(R)
 
