@@ -334,7 +334,7 @@ report.glue_figure("wheel-regret", fig)
 # %% [markdown]
 # ```{glue:figure} wheel-regret
 # :name: fig-wheel-regret
-# :alt: Two dot plots of regret, with a row for each of 16 agents. The linear, the two drawing Laplace and the neural linear agents are at the top with low regret. The greedy and variational networks are lower down, with many trials near 120.
+# :alt: Two dot plots of regret, with a row for each of 16 agents. The linear agent is at the top with the lowest regret, then the neural linear one, the two drawing Laplace agents and Random 20%. The greedy and variational networks are lower down, with many trials near 120.
 #
 # Lower is better. Each blue dot is a trial, and black shows the mean with its 95% interval. The dots near 120 are trials that found no prize.
 # ```
