@@ -122,7 +122,7 @@ setup: options
 	$(call install,book)
 	$(if $(SCHEDULER),$(call install,dask))
 
-# Chapter 18 runs a rival that is under the GPL, so only the targets that execute chapters get it.
+# Chapter 20 runs a rival that is under the GPL, so only the targets that execute chapters get it.
 setup-chapters: setup
 	$(call install,chapter18)
 

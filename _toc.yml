@@ -12,31 +12,31 @@ parts:
       - file: book/partial_bayes/02_partial_bayes_by_backprop
       - file: book/partial_bayes/03_the_papers_experiment
       - file: book/partial_bayes/04_does_it_approximate_a_bnn
-      - file: book/partial_bayes/05_real_data
-      - file: book/partial_bayes/06_your_own_data
+      - file: book/partial_bayes/07_real_data
+      - file: book/partial_bayes/08_your_own_data
   - caption: Discrete expectations
     numbered: 2
     chapters:
-      - file: book/discrete/07_three_ways
-      - file: book/discrete/08_double_control_variates
-      - file: book/discrete/09_stein_operators
-      - file: book/discrete/10_binary_vaes
+      - file: book/discrete/09_three_ways
+      - file: book/discrete/10_double_control_variates
+      - file: book/discrete/11_stein_operators
+      - file: book/discrete/12_binary_vaes
   - caption: Intractable densities
     numbered: 2
     chapters:
-      - file: book/scores/11_spectral_estimator
-      - file: book/scores/12_family_of_estimators
-      - file: book/scores/13_sampling
-      - file: book/scores/14_functional_bnns
-      - file: book/scores/15_bandits
-      - file: book/scores/16_representations
+      - file: book/scores/13_spectral_estimator
+      - file: book/scores/14_family_of_estimators
+      - file: book/scores/15_sampling
+      - file: book/scores/16_functional_bnns
+      - file: book/scores/17_bandits
+      - file: book/scores/18_representations
   - caption: Beyond the sources
     numbered: 2
     chapters:
-      - file: book/together/17_learned_masks
-      - file: book/together/18_what_a_small_posterior_buys
-      - file: book/together/19_sequences_of_choices
-      - file: book/together/20_scores_with_symmetry
+      - file: book/together/19_learned_masks
+      - file: book/together/20_what_a_small_posterior_buys
+      - file: book/together/21_sequences_of_choices
+      - file: book/together/22_scores_with_symmetry
       - file: book/together/open_directions
   - caption: Reference
     chapters:

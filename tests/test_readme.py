@@ -36,62 +36,62 @@ def phrases():
     yield f"and at {glued(4, 'longer-covers')} after {4 * steps:,},"
     yield f"at {glued(4, 'tenth-covers')} of the inputs at first,"
     yield f"and at {glued(4, 'longer-covers')} later"
-    yield f"Among the data it is {glued(18, 'near-tenth')} from the exact"
-    yield f"against {glued(18, 'near-paper')} for the paper's method"
-    yield f"a constant band is at {glued(18, 'near-constant')},"
-    yield f"or {glued(18, 'near-best-std')} with its width chosen in hindsight"
-    yield f"the biases alone are at {glued(18, 'near-biases')}."
-    yield f"it keeps {glued(18, 'mb-tenth')} MB,"
-    yield f"in kernel form {glued(18, 'mb-kernel')} MB."
-    count = int(quoted(18, r"COUNT = .*full=(\d+)"))
-    yield f"over {count:,} weights has a log loss of {glued(18, 'images-random')},"
-    yield f"against {glued(18, 'images-highest')} for just softening"
-    yield f"they tie, at {glued(18, 'texts-random')} and {glued(18, 'texts-highest')}"
-    yield f"on CIFAR-10 they classify {glued(16, 'code-mige')}% and {glued(16, 'code-components')}%"
-    yield f"beats both, with {glued(16, 'code-local')}%."
+    yield f"Among the data it is {glued(20, 'near-tenth')} from the exact"
+    yield f"against {glued(20, 'near-paper')} for the paper's method"
+    yield f"a constant band is at {glued(20, 'near-constant')},"
+    yield f"or {glued(20, 'near-best-std')} with its width chosen in hindsight"
+    yield f"the biases alone are at {glued(20, 'near-biases')}."
+    yield f"it keeps {glued(20, 'mb-tenth')} MB,"
+    yield f"in kernel form {glued(20, 'mb-kernel')} MB."
+    count = int(quoted(20, r"COUNT = .*full=(\d+)"))
+    yield f"over {count:,} weights has a log loss of {glued(20, 'images-random')},"
+    yield f"against {glued(20, 'images-highest')} for just softening"
+    yield f"they tie, at {glued(20, 'texts-random')} and {glued(20, 'texts-highest')}"
+    yield f"on CIFAR-10 they classify {glued(18, 'code-mige')}% and {glued(18, 'code-components')}%"
+    yield f"beats both, with {glued(18, 'code-local')}%."
 
-    uci_tables = WORDS[len(table(5, "MC dropout"))]
+    uci_tables = WORDS[len(table(7, "MC dropout"))]
     yield f"On {uci_tables} UCI tables"
-    rivals = table(5, "MC dropout")["yacht"].keys() - {"ours"}
+    rivals = table(7, "MC dropout")["yacht"].keys() - {"ours"}
     yield f"the best of {WORDS[len(rivals)]} published methods"
-    yield f"in log-likelihood on {WORDS[int(glued(5, 'over-all'))]},"
-    level = quoted(5, r"The (\d+%) intervals cover")
-    plain, partial = glued(5, "gap-plain-coverage"), glued(5, "gap-laplace-coverage")
+    yield f"in log-likelihood on {WORDS[int(glued(7, 'over-all'))]},"
+    level = quoted(7, r"The (\d+%) intervals cover")
+    plain, partial = glued(7, "gap-plain-coverage"), glued(7, "gap-laplace-coverage")
     yield f"coverage of {level} intervals from {plain} to {partial},"
-    yield f"raises it to {glued(5, 'gap-default-coverage')}."
-    yield f"by {glued(5, 'gap-lead')} ± {glued(5, 'gap-lead-error')} nats a row"
-    yield f"by {glued(17, 'table-gain')} nats a row"
+    yield f"raises it to {glued(7, 'gap-default-coverage')}."
+    yield f"by {glued(7, 'gap-lead')} ± {glued(7, 'gap-lead-error')} nats a row"
+    yield f"by {glued(19, 'table-gain')} nats a row"
 
     step = 1000
-    yield f"has {glued(8, 'halfway')} of RLOO's variance by step {step:,}."
+    yield f"has {glued(10, 'halfway')} of RLOO's variance by step {step:,}."
     long, short = (
-        quoted(10, rf"Which {what}.* \| ([\d,]+) \|") for what in ("gradient", "estimator")
+        quoted(12, rf"Which {what}.* \| ([\d,]+) \|") for what in ("gradient", "estimator")
     )
-    yield f"after {long} steps, it has {glued(10, 'double-ratio')},"
-    yield f"DisARM {glued(10, 'disarm-ratio')} and RODEO {glued(10, 'rodeo-ratio')}."
-    saved = 1 - min(float(glued(10, f"{key}-ratio")) for key in ("double", "disarm", "rodeo"))
+    yield f"after {long} steps, it has {glued(12, 'double-ratio')},"
+    yield f"DisARM {glued(12, 'disarm-ratio')} and RODEO {glued(12, 'rodeo-ratio')}."
+    saved = 1 - min(float(glued(12, f"{key}-ratio")) for key in ("double", "disarm", "rodeo"))
     yield f"by up to a {ORDINALS[round(1 / saved)]}"
     yield f"compared after {short} steps for its {long}."
 
-    length = quoted(19, r"On a Markov chain of (\d+) steps")
-    yield f"of {length} choices, coupled paths have {glued(19, 'gain-fifty')} times less"
-    yield f"is worth {glued(20, 'worth-particles')} to {glued(20, 'worth-ring')} times"
+    length = quoted(21, r"On a Markov chain of (\d+) steps")
+    yield f"of {length} choices, coupled paths have {glued(21, 'gain-fifty')} times less"
+    yield f"is worth {glued(22, 'worth-particles')} to {glued(22, 'worth-ring')} times"
 
-    yield f"in {glued(12, 'map-wins')} of {glued(12, 'map-cases')} non-Gaussian cases"
-    yield f"in {glued(12, 'map-ssge')} of all {glued(12, 'map-all')}."
+    yield f"in {glued(14, 'map-wins')} of {glued(14, 'map-cases')} non-Gaussian cases"
+    yield f"in {glued(14, 'map-ssge')} of all {glued(14, 'map-all')}."
 
-    yield f"reaches {glued(14, 'longer-smooth')} and {glued(14, 'longer-periodic')} of the exact"
-    yield f"recipe's {level} intervals cover {glued(14, 'covers-mended')} of"
+    yield f"reaches {glued(16, 'longer-smooth')} and {glued(16, 'longer-periodic')} of the exact"
+    yield f"recipe's {level} intervals cover {glued(16, 'covers-mended')} of"
 
-    yield f"a regret of {glued(15, 'wheel-laplace-ensemble')} against"
-    yield f"the greedy network's {glued(15, 'wheel-greedy')}."
-    share = quoted(15, r"\*Random (\d+%)\* has")
-    yield f"in {share} of the rounds has {glued(15, 'wheel-random-20')},"
-    yield f"a linear agent {glued(15, 'wheel-linear')}."
-    yield f"the ensemble saves {glued(15, 'laplace-gain')} points"
-    problems = table(15, "covertype*")["fBNN"].keys() - {"rank", "value"}
+    yield f"a regret of {glued(17, 'wheel-laplace-ensemble')} against"
+    yield f"the greedy network's {glued(17, 'wheel-greedy')}."
+    share = quoted(17, r"\*Random (\d+%)\* has")
+    yield f"in {share} of the rounds has {glued(17, 'wheel-random-20')},"
+    yield f"a linear agent {glued(17, 'wheel-linear')}."
+    yield f"the ensemble saves {glued(17, 'laplace-gain')} points"
+    problems = table(17, "covertype*")["fBNN"].keys() - {"rank", "value"}
     yield f"On {WORDS[len(problems)]} bandit problems"
-    regrets = [float(glued(15, f"value-{agent}")) for agent in ("fBNN", "PBNN", "Greedy")]
+    regrets = [float(glued(17, f"value-{agent}")) for agent in ("fBNN", "PBNN", "Greedy")]
     points = math.ceil(max(regrets) - min(regrets))
     yield f"within {'a point' if points == 1 else f'{WORDS[points]} points'} of regret"
 
@@ -106,11 +106,11 @@ def phrases():
     yield f"NumPyro is up to {lead:.1f} times as fast"
 
     yield f"The regressor's {level} intervals can fail"
-    yield f"in the worst that we tried they cover {glued(5, 'gap-default-worst')}."
+    yield f"in the worst that we tried they cover {glued(7, 'gap-default-worst')}."
 
-    size, samples = 16, quoted(11, r"estimate has (\d+) samples")
+    size, samples = 16, quoted(13, r"estimate has (\d+) samples")
     yield f"In {size} dimensions, an entropy gradient from {samples} samples"
-    yield f"for two modes, {glued(11, f'modes-{size}')} times too large"
+    yield f"for two modes, {glued(13, f'modes-{size}')} times too large"
 
 
 @functools.cache

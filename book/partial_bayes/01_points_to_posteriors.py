@@ -429,7 +429,7 @@ report.glue("gap", loss(*best) + log_evidence, ".2f")
 #   to them before {cite:t}`blundell2015`, whose method we follow.
 # - {cite:t}`foong2020` show what mean-field loses in a real network. With one hidden layer and the activation $\max(0, z)$, there are simple cases in which
 #   it cannot be much less sure between two clusters of data than at them.
-# - The reparameterisation trick is one of several ways to differentiate an expectation. {doc}`../discrete/07_three_ways` compares them.
+# - The reparameterisation trick is one of several ways to differentiate an expectation. {doc}`../discrete/09_three_ways` compares them.
 #
 # How this page was made:
 

@@ -693,7 +693,7 @@ assert_close(log_sigma.exp(), torch.cat([s.flatten() for _, s in model.posterior
 #
 # - {cite:t}`neal1998` show that both steps of EM climb one function, which is the bound {eq}`evidence-bound`.
 # - {cite:t}`daxberger2021` fit a plain network first, and then put a Gaussian with a full covariance on a chosen subset of its weights.
-#   {doc}`../together/18_what_a_small_posterior_buys` takes up that idea.
+#   {doc}`../together/20_what_a_small_posterior_buys` takes up that idea.
 # - {cite:t}`sharma2023` prove that a few random biases are enough for a network to approximate any predictive distribution.
 #
 # How this page was made:

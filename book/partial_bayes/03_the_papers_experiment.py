@@ -507,7 +507,7 @@ for name, model in {"nn": "NN", "bnn": "BNN", "tenth": "10%"}.items():
 # largest error and intervals that hold {glue:text}`coverage-bnn`. The 10% ensemble's hold
 # {glue:text}`coverage-tenth`. So here too the ensembles do not imitate the mean-field BNN, and on
 # this table that is to their credit. Whether the credit belongs to their Bayesian weights is a question for
-# {doc}`chapter 5 <05_real_data>`.
+# {doc}`chapter 7 <07_real_data>`.
 
 # %% [markdown]
 # ## Exercises

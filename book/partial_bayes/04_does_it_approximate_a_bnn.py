@@ -14,7 +14,7 @@
 # Here is where that leads. After the paper's short training, the partial ensemble resembles the BNN hardly more than an
 # ensemble of plain networks does. Trained for longer it can lie near the exact posterior, but only for a while: its point
 # weights learn to silence the Bayesian ones, and its band ends up far too narrow. One short calculation explains why.
-# {doc}`../together/18_what_a_small_posterior_buys` gives a method whose band does not depend on stopping at the right time.
+# {doc}`../together/20_what_a_small_posterior_buys` gives a method whose band does not depend on stopping at the right time.
 
 # %% tags=["parameters", "hide-cell"]
 profile = "full"
@@ -1497,7 +1497,7 @@ if run.gives_verdicts:
 
 # %% [markdown] tags=["finding"]
 # - **For a band that stands for the posterior among the data, use `inference="laplace"`**, as in
-#   {doc}`../together/18_what_a_small_posterior_buys`. It keeps the correlations between the Bayesian weights, and so does not overcount. The mean-field band's width
+#   {doc}`../together/20_what_a_small_posterior_buys`. It keeps the correlations between the Bayesian weights, and so does not overcount. The mean-field band's width
 #   depends on the fraction, the network's size and the length of training.
 # - **If you use mean-field, give the points the prior too**, with `weight_decay=1 / prior_std**2`. Then treat the
 #   fraction as a setting to tune, and check the coverage on held-out rows.

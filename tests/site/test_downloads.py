@@ -60,7 +60,7 @@ def python(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "chapter", ["partial_bayes/01_points_to_posteriors", "discrete/07_three_ways"]
+    "chapter", ["partial_bayes/01_points_to_posteriors", "discrete/09_three_ways"]
 )
 def test_a_downloaded_chapter_installs_the_wheel_and_shows_figures(home, python, tmp_path, chapter):
     download(f"{home}book/run.html", tmp_path)

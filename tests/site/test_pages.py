@@ -148,7 +148,7 @@ def test_search_finds_a_term(visit):
 
 def test_the_phone_menu_opens(visit):
     page, _ = visit("book/index.html")
-    link = page.locator(".bd-sidebar-primary a[href*='15_bandits']")
+    link = page.locator(".bd-sidebar-primary a[href*='17_bandits']")
     expect(link).not_to_be_in_viewport()
     page.locator("button.primary-toggle:visible").first.click()
     link.click()

@@ -97,7 +97,7 @@ def test_a_chapter_on_the_cluster_gives_its_baseline(address):
         "executed = publishing._baseline(chapter := chosen.chapters[0], chosen)\n"
         "assert executed.cells == notebooks.read(chapter.baseline).cells"
     )
-    environment = os.environ | {"CHAPTERS": "13", "SCHEDULER": address}
+    environment = os.environ | {"CHAPTERS": "15", "SCHEDULER": address}
     with _workers.connect(address) as client:
         before = client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
         subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=environment, check=True)

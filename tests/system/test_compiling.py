@@ -1,4 +1,4 @@
-"""Chapter 10's fast step suits itself to what this machine can compile."""
+"""Chapter 12's fast step suits itself to what this machine can compile."""
 
 import os
 import subprocess
@@ -26,7 +26,7 @@ print(LOW)
 
 def up_to_the_fast_step(profile):
     """The chapter's code, with the data and the network of `quick`, and the step of `profile`."""
-    (chapter,) = (c for c in all_chapters(ROOT) if c.name.startswith("10_"))
+    (chapter,) = (c for c in all_chapters(ROOT) if c.name.startswith("12_"))
     cells = [cell.source for cell in notebooks.code_cells(notebooks.source(chapter))]
     (last,) = (i for i, cell in enumerate(cells) if "def fast_training" in cell)
     small, large = "profile, device = 'quick', 'cpu'", f"run = pb.runs.start({profile!r}, 'cpu')"

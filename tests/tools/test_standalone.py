@@ -36,7 +36,7 @@ def test_a_download_needs_nothing_that_plain_jupyter_lacks(chapter, translate):
         ("It is {glue:text}`share`.", "It is 12%."),
         (r"$\E_q \Exp \N$", r"$\mathbb{E}_q \Exp \mathcal{N}$"),
         ("{ref}`this\none <vae>`, {func}`~pbnn_core.fit`", "this\none, `fit`"),
-        ("{doc}`../discrete/10_binary_vaes`", "chapter 10"),
+        ("{doc}`../discrete/12_binary_vaes`", "chapter 12"),
         ("{cite:t}`blundell2015`", "[Blundell et al. (2015)](https://arxiv.org/abs/1505.05424)"),
         (
             "````{dropdown} Solution\n```python\nx\n```\n````",

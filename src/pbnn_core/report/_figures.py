@@ -42,10 +42,10 @@ def figure(rows: int = 1, columns: int = 1, *, height: float = 2.8, **options: A
         (2, 3)
         >>> plt.close(fig)
     """
-    sns.set_theme("paper", "ticks", "colorblind", font="DejaVu Sans", font_scale=1.1)
+    sns.set_theme("paper", "ticks", "colorblind", font="DejaVu Sans", font_scale=1.2)
     plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
     plt.rcParams.update({"legend.frameon": False})
-    return plt.subplots(rows, columns, figsize=(7.2, height), layout="constrained", **options)
+    return plt.subplots(rows, columns, figsize=(6.4, height), layout="constrained", **options)
 
 
 def band(ax: Any, x: Any, mean: Any, lower: Any, upper: Any, method: str, **line: Any) -> None:

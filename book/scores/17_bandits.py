@@ -165,7 +165,7 @@ assert (
 # | Laplace ensemble | Up to 40 weights in each of three networks, from a Gaussian with all their correlations |
 #
 # The last needs a word more. Each of its networks is trained as a plain one. The *Laplace approximation* then takes the curvature of the loss in a random subset of the weights as
-# the inverse covariance of a Gaussian, and {ref}`chapter 18 <random-subset>` builds it from scratch. What matters here is that its doubt is computed from the data, and is not learned by gradient
+# the inverse covariance of a Gaussian, and {ref}`chapter 20 <random-subset>` builds it from scratch. What matters here is that its doubt is computed from the data, and is not learned by gradient
 # steps: an arm that has never been tried in some region stays uncertain there.
 #
 # It plays the arm that is best on the *average* of its three networks' draws. A network fits some of the noise in its rewards, and each fits it differently, so their average predicts better than a typical one of them.

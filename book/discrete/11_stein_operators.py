@@ -304,7 +304,7 @@ assert_close(weight @ rodeo(arbitrary, *inputs(f, pairs), pairs, mu), exact)
 # (own-rodeo)=
 # ## RODEO from scratch
 #
-# It remains to learn $H$. The mean of $G$ does not depend on $H$, so we lower the variance by descending on $|G|^2$, as RELAX did in {ref}`chapter 7 <control-variates>`. The
+# It remains to learn $H$. The mean of $G$ does not depend on $H$, so we lower the variance by descending on $|G|^2$, as RELAX did in {ref}`chapter 9 <control-variates>`. The
 # network has one layer of 100 units, and takes one Adam step after each estimate. Its output weights start at zero, so that RODEO starts as RLOO.
 #
 # A network learns best when its inputs and outputs are of order 1, whereas $f$ may have any size. So we keep four moving averages. They standardise the two inputs, and

@@ -1088,7 +1088,7 @@ if run.profile == "full":
 # - {cite:t}`hyvarinen2005` introduces score matching, as a way to fit a model whose normalising constant is unknown.
 # - {cite:t}`zhou2020` give the unified view of this chapter, with rates of convergence and the iterative curl-free estimators.
 # - {cite:t}`sriperumbudur2017` analyse the kernel exponential family.
-# - {cite:t}`vincent2011` shows that training a denoising autoencoder is a form of score matching. The {doc}`next chapter <13_sampling>` builds a
+# - {cite:t}`vincent2011` shows that training a denoising autoencoder is a form of score matching. The {doc}`next chapter <15_sampling>` builds a
 #   generative model on that.
 #
 # How this page was made:

@@ -375,7 +375,7 @@ if run.gives_verdicts:
 # ## A better force for HMC
 #
 # Does the smaller error help where a score is used? Hamiltonian Monte Carlo, or HMC {cite:p}`duane1987`, proposes a move by simulating a particle
-# that the score pushes, as a *force*, and then accepts or rejects the move by the true density. As {ref}`chapter 13 <gradient-free>`
+# that the score pushes, as a *force*, and then accepts or rejects the move by the true density. As {ref}`chapter 15 <gradient-free>`
 # showed, an estimated force still gives correct samples {cite:p}`strathmann2015`, and its error costs only rejections. So the share of proposals
 # accepted measures how good a force is.
 #

@@ -7,7 +7,7 @@
 # This chapter tries another kind of posterior, which keeps the correlations between weights. We build it from
 # scratch, show why a *random* subset can speak for the whole network, and compare it with its rivals and with simpler
 # controls: first on small problems, where we know the exact answer, and then on {ref}`networks of millions of weights <at-scale>`.
-# You need chapters 1 to 5, and nothing from Parts II and III. The chapter ends with
+# You need chapters 1 to 7, and nothing from Parts II and III. The chapter ends with
 # {ref}`which method to use when <which-method>`.
 
 # %% [markdown] tags=["finding"]
@@ -1135,7 +1135,7 @@ if run.profile == "full":
 # ## Real tables
 #
 # On real data we have no exact posterior, so we score each method by the test log-likelihood of {eq}`test-scores`. As in
-# chapter 5, a *standard split* tests on a random tenth of the rows, and a *gap split* {cite:p}`foong2019` on the middle
+# chapter 7, a *standard split* tests on a random tenth of the rows, and a *gap split* {cite:p}`foong2019` on the middle
 # third of one input's range. We use three splits of each kind, on four tables.
 #
 # The ensembles have five ordinary networks of two layers of 32 ReLU units, trained for 2,000 steps with a prior std of 0.3.
@@ -1270,7 +1270,7 @@ if run.profile == "full":
 #
 # Our guess is that the subset is too small. On the curves it had 176 weights for 32 rows, and here it has some 140 for
 # hundreds of rows, which can pin all of them down, as on the left of {numref}`fig-subsets`.
-# {ref}`Chapter 5's regressor <table-laplace>` takes more weights, and even so needs a {ref}`rule of thumb <gap-allowance>` to cover its gaps.
+# {ref}`Chapter 7's regressor <table-laplace>` takes more weights, and even so needs a {ref}`rule of thumb <gap-allowance>` to cover its gaps.
 
 # %% [markdown]
 # (at-scale)=
@@ -1863,7 +1863,7 @@ report.table(pd.DataFrame(reference.score(draws)).rename(columns=WHERE), title=t
 # %% [markdown] tags=["finding"]
 # | You want | Use | It costs, beyond training |
 # |---|---|---|
-# | Intervals for new rows like the old ones | A plain ensemble, with the noise set on held-out rows ({ref}`chapter 5 <recipe>`) | Nothing |
+# | Intervals for new rows like the old ones | A plain ensemble, with the noise set on held-out rows ({ref}`chapter 7 <recipe>`) | Nothing |
 # | A band for the function itself, near the data | `inference="laplace"`, on all weights if they fit. On even data a constant band does almost as well. | One pass over the data, and $K^2$ numbers a member |
 # | A trained classifier that is as sure as it should be on familiar rows | Temperature scaling | One pass over the validation rows |
 # | The same, and less sure of unfamiliar inputs | `condition` with validation rows, on 1,000 random weights. On texts the last layer did as well. | A forward and a backward pass a row, and $K^2$ numbers; for the last layer, no backward pass |

@@ -247,7 +247,7 @@ report.glue_figure("infinite-kl", fig)
 #
 # ## Build the gradient
 #
-# We can draw $f_X$ from the network, but have no formula for its density: $q(f_X)$ is implicit. That is the problem of {ref}`chapter 11 <two-levels>`, and {eq}`kl-gradient` solves it. The KL's gradient needs only the difference between two scores,
+# We can draw $f_X$ from the network, but have no formula for its density: $q(f_X)$ is implicit. That is the problem of {ref}`chapter 13 <two-levels>`, and {eq}`kl-gradient` solves it. The KL's gradient needs only the difference between two scores,
 # $s_q - s_p$, at the draws. One step of training is then:
 #
 # 1. Choose the measurement set $X$, of $n$ inputs.
@@ -1211,7 +1211,7 @@ if run.profile == "full":
 # ## Further reading
 #
 # - {cite:t}`sun2019` introduce functional BNNs, and apply them to regression tables and to the bandits of
-#   {doc}`the next chapter <15_bandits>`.
+#   {doc}`the next chapter <17_bandits>`.
 # - {cite:t}`rasmussen2006` is the standard book on Gaussian processes.
 # - {cite:t}`burt2020` show when the functional KL is infinite, and propose testing such methods where the posterior is known.
 # - {cite:t}`cinquin2025` replace it by a regularised KL, which stays finite.

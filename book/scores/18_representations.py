@@ -1,7 +1,7 @@
 # %% [markdown]
 # # Learning representations
 #
-# {doc}`Chapter 11 <11_spectral_estimator>` began with a pile of photographs and no labels, and asked how a network
+# {doc}`Chapter 13 <13_spectral_estimator>` began with a pile of photographs and no labels, and asked how a network
 # could learn to sum each one up in a few numbers. Such a network is an **encoder**, and its output is a **code**, or
 # *representation*. We now have the tool that was missing, an estimate of the score, and this chapter tries it on
 # the talk's last two applications {cite:p}`shi_talk`:
@@ -737,7 +737,7 @@ if run.profile == "full":
 # make *new* images we would like to feed the decoder random codes. But nothing tells us where the real codes lie, and
 # between them the decoder has never been trained.
 #
-# The VAE of {ref}`chapter 10 <vae>` solves this by making each image's code random, and pulling each of those distributions toward the
+# The VAE of {ref}`chapter 12 <vae>` solves this by making each image's code random, and pulling each of those distributions toward the
 # prior. That works against reconstruction, since it asks different images to have similar codes. A **Wasserstein
 # autoencoder** {cite:p}`tolstikhin2018` asks for less: only the codes of *all* images together must follow the prior. (The
 # name comes from a derivation, which we do not need, from the Wasserstein distance between real and generated images.)
@@ -800,9 +800,9 @@ report.glue_figure("forces", fig)
 # Gaussian's score it sees nothing wrong.
 # ```
 #
-# That is in two dimensions. Real codes have more, and {ref}`chapter 11 <score-gradients>` showed that a kernel then sees less and less of
+# That is in two dimensions. Real codes have more, and {ref}`chapter 13 <score-gradients>` showed that a kernel then sees less and less of
 # a shape. So we train on MNIST digits with codes of 8, 32 and 64 dimensions, and four scores: the three from above and the
-# $\nu$-method of {ref}`chapter 12 <filters>`, with its default settings. Both networks have two hidden layers of 128 units, and take 800 steps
+# $\nu$-method of {ref}`chapter 14 <filters>`, with its default settings. Both networks have two hidden layers of 128 units, and take 800 steps
 # of 128 digits, shrunk to $14 \times 14$ pixels. This too is a small run. The `paper` profile follows {cite:t}`song2019sliced`, with
 # 256 units, 100,000 steps, $28 \times 28$ pixels and $c = 10$. With a quarter of the pixels we take a quarter of that $c$.
 #

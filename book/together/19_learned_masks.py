@@ -13,7 +13,7 @@
 # Bayesian matters far more than which, so the paper's blind choice stands.
 
 # %% [markdown]
-# You need chapters 1, 2 and 5 from Part I, and chapters 7 and 8 from Part II.
+# You need chapters 1, 2 and 7 from Part I, and chapters 9 and 10 from Part II.
 
 # %% tags=["parameters", "hide-cell"]
 profile = "full"
@@ -382,7 +382,7 @@ if run.profile == "full":
 # (masks-on-tables)=
 # ## Real tables, with and without a gap
 #
-# The second test is prediction. We take the four small tables of {ref}`chapter 5 <uci>`, standardised, and a network with two hidden layers of 32 units. It learns
+# The second test is prediction. We take the four small tables of {ref}`chapter 7 <uci>`, standardised, and a network with two hidden layers of 32 units. It learns
 # the noise's std, and is not calibrated afterwards. The second phase takes 1,500 steps, in batches of 64. Each table is split in two ways, five times each:
 #
 # - A **standard** split tests on a random tenth of the rows.
@@ -546,7 +546,7 @@ if run.profile == "full":
 # ## Further reading
 #
 # - {cite:t}`daxberger2021` choose the Bayesian weights of a trained network by their posterior variance, and give them a full covariance. The
-#   {doc}`next chapter <18_what_a_small_posterior_buys>` follows that road.
+#   {doc}`next chapter <20_what_a_small_posterior_buys>` follows that road.
 # - {cite:t}`sharma2023` ask how many of a network's weights need to be random at all.
 # - {cite:t}`foong2019` introduce gap splits.
 #

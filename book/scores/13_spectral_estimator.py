@@ -17,7 +17,7 @@
 # So how do you differentiate an objective that contains a density which you cannot evaluate? This
 # chapter shows that the gradient needs only one thing from the density, its **score**
 # $\nabla_x \log q(x)$, and that the score can be estimated from samples. We build the talk's estimator
-# from scratch, and use it to train a network. {doc}`Chapter 12 <12_family_of_estimators>` compares it with
+# from scratch, and use it to train a network. {doc}`Chapter 14 <14_family_of_estimators>` compares it with
 # its relatives, and the four chapters after that apply them: to sampling, to priors on functions, to
 # decisions, and at last to the photographs.
 #
@@ -706,7 +706,7 @@ if run.gives_verdicts:
 # - {cite:t}`mohamed2016` survey another way to train implicit models, by comparing their samples with the data, as
 #   generative adversarial networks do.
 # - {cite:t}`williams2001` brought the Nyström method to machine learning, to speed up kernel methods.
-# - {cite:t}`wen2020` apply {eq}`mige` to images, as does {doc}`chapter 16 <16_representations>`.
+# - {cite:t}`wen2020` apply {eq}`mige` to images, as does {doc}`chapter 18 <18_representations>`.
 #
 # How this page was made:
 

@@ -199,7 +199,7 @@ report.glue_figure("coupled-picture", fig)
 # needed, since any constant cancels in the difference. One of $F(1)$ and $F(0)$ is the cost of the main path, which we drew
 # anyway. The other takes a side path, and only until the two merge.
 #
-# It is also a Stein control variate, of the kind in {ref}`chapter 9 <stein-operators>`. The Gibbs operator $A$ of {eq}`gibbs-operator`
+# It is also a Stein control variate, of the kind in {ref}`chapter 11 <stein-operators>`. The Gibbs operator $A$ of {eq}`gibbs-operator`
 # draws a bit afresh, and measures the mean change that this makes. With only one bit, $A(F s)$ is the mean of $F s$ less
 # its drawn value, so $G_t = F s + A(F s)$. Here is the slow way, which replays everything, checked against that operator
 # and against the package.

@@ -78,7 +78,7 @@ def transition(log_prob, force, w):
 
 # %% [markdown]
 # To test the plan's exactness we use a force that is plainly wrong: a spring that pulls toward the point $(1, 1)$. The target is the
-# banana of {ref}`chapter 11 <implicit-sampler>`, for which $\E[w] = (0, 1/2)$. We start 4,000 chains from exact samples, so a correct sampler
+# banana of {ref}`chapter 13 <implicit-sampler>`, for which $\E[w] = (0, 1/2)$. We start 4,000 chains from exact samples, so a correct sampler
 # must leave their mean where it is. Ours does, and so does the package's {func}`~pbnn_core.samplers.hmc`, which takes the same
 # argument. Without the test, a single path drags the mean far away.
 

@@ -294,7 +294,7 @@ report.glue_figure("one-input", fig)
 # $$ (table-doubt)
 #
 # The factor $\lambda$ is 1, or less if $v$ would claim over 15% of a typical held-out squared error.
-# {doc}`Chapter 18 <../together/18_what_a_small_posterior_buys>` builds this posterior from scratch, and compares a
+# {doc}`Chapter 20 <../together/20_what_a_small_posterior_buys>` builds this posterior from scratch, and compares a
 # random tenth with all the weights, and with a band of constant width.
 #
 # ```{dropdown} How the prior is set
@@ -1024,7 +1024,7 @@ if run.gives_verdicts:
 #   ensemble on the images, and its forecasts were still too sure.
 
 # %% [markdown]
-# The {doc}`next chapter <06_your_own_data>` applies the regressor to a table of your own.
+# The {doc}`next chapter <08_your_own_data>` applies the regressor to a table of your own.
 #
 # ## Exercises
 #

@@ -61,7 +61,7 @@ run = pb.runs.start(profile, device, seed)
 # \end{aligned}
 # $$ (vae-objective)
 #
-# This has the form that we have studied since {ref}`chapter 7 <exact-sum>`. The decoder sits inside $f$, and gets an ordinary gradient. The encoder comes before the coin flips, so it needs an estimator: that gives $G$, the gradient in
+# This has the form that we have studied since {ref}`chapter 9 <exact-sum>`. The decoder sits inside $f$, and gets an ordinary gradient. The encoder comes before the coin flips, so it needs an estimator: that gives $G$, the gradient in
 # the logits, and backpropagation carries $G$ on to the encoder's weights. The logits also appear inside $f$, in $\log q$. But that part of their gradient is minus the score, whose mean is zero, so we drop it.
 #
 # With four bits we can sum over all the codes. We check that the package's {class}`~pbnn_core.BinaryVAE` computes this ELBO, and that it is a lower bound.

@@ -486,7 +486,7 @@ left_over = estimators.gradient_variance(estimators.DoubleCV(alpha=-1), straight
 assert left_over.mean() < 1e-12 * known_variances(coins)["RLOO"]
 
 # %% [markdown]
-# So the talk's problem shows how much the method can give, and not how much it usually gives. {doc}`10_binary_vaes` is the realistic test. First, the
+# So the talk's problem shows how much the method can give, and not how much it usually gives. {doc}`12_binary_vaes` is the realistic test. First, the
 # next chapter asks whether the control variate has to be linear.
 
 # %% [markdown]

@@ -116,7 +116,7 @@ exact = (p * f(states)) @ (states - mu)
 assert_close(package(estimators.Exact()), exact)
 
 # %% [markdown]
-# The autoencoder of {ref}`chapter 10 <vae>` has 200 bits, and $2^{200}$ is about $10^{60}$. So the sum serves
+# The autoencoder of {ref}`chapter 12 <vae>` has 200 bits, and $2^{200}$ is about $10^{60}$. So the sum serves
 # only as the truth against which we check everything else.
 #
 # (pathwise)=
@@ -776,7 +776,7 @@ if run.gives_verdicts:
 # The three biased estimators are the quietest, but their means are wrong, and averaging will never mend that. ReinMax is off by
 # {glue:text}`reinmax-bias`, in a gradient of length {glue:text}`gradient-length`: this $f$ is far from quadratic. The small errors of the others
 # are the noise of our measurement. Among the unbiased ones, REBAR and RELAX do not earn their extra passes here: ARMS does better. But one problem with three bits cannot rank estimators, so we return to that on a real model, in
-# {doc}`10_binary_vaes`.
+# {doc}`12_binary_vaes`.
 
 # %% [markdown]
 # The slope of $f$ can lower the variance, and a control variate is the way to use it without a bias. REBAR and RELAX pay for that with
