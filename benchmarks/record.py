@@ -1,5 +1,6 @@
 """Writing a benchmark's table for the book, with the hardware that it ran on."""
 
+import json
 import os
 import platform
 import re
@@ -14,6 +15,7 @@ from pbnn_core._files import write_atomically
 
 TABLES = Path(__file__).resolve().parents[1] / "book" / "reference" / "measured"
 _missed: list[str] = []
+_headlines: list[tuple[str, str, float]] = []
 
 
 def one_core() -> None:
@@ -36,6 +38,11 @@ def judged(value: float, spec: str, *, least: float = 0, most: float = float("in
     return format(value, spec)
 
 
+def headline(task: str, peer: str, ratio: float) -> None:
+    """A row of the page's opening table, for `record` to store: the peer's time over ours."""
+    _headlines.append((task, peer, float(f"{ratio:.3g}")))
+
+
 def record(name: str, rows: list[dict[str, str]], *packages: str) -> int:
     """Print and store the table. The result is an exit status: 1 if a target was missed."""
     columns = list(dict.fromkeys(column for row in rows for column in row))
@@ -47,6 +54,9 @@ def record(name: str, rows: list[dict[str, str]], *packages: str) -> int:
     text += f"\n\nOne thread of {model[1] if model else platform.machine()}; {software}.\n"
     print(text)
     write_atomically(TABLES / f"{name}.md", text)
+    if _headlines:
+        write_atomically(TABLES / f"{name}.json", json.dumps(_headlines, indent=1) + "\n")
+        _headlines.clear()
     for miss in _missed:
         print(f"missed target: {miss}", file=sys.stderr)
     return int(bool(_missed))

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tools import appendix, notebooks
+from tools import notebooks, pages
 from tools.options import ROOT, all_chapters
 
 each_chapter = pytest.mark.parametrize("chapter", all_chapters(ROOT), ids=lambda c: c.name)
@@ -12,7 +12,7 @@ each_chapter = pytest.mark.parametrize("chapter", all_chapters(ROOT), ids=lambda
 
 def shown(chapter):
     """The cells of the published page."""
-    cells = appendix.split(notebooks.read(chapter.published))[0]
+    cells = pages.split(notebooks.read(chapter.published))[0]
     return [cell for cell in cells if "remove-cell" not in notebooks.tags(cell)]
 
 

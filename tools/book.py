@@ -2,7 +2,8 @@
 
 from tools import findings, machine, notebooks, schedule, site
 from tools.execute import execute
-from tools.options import ROOT, Options
+from tools.notebooks import Notebook
+from tools.options import ROOT, Chapter, Options
 
 _QUICK = "This site holds quick runs, which are too small to support a conclusion."
 _FAILED = (
@@ -21,9 +22,13 @@ def book(options: Options) -> None:
     parameters = {"profile": profile, "device": device, "seed": options.seed}
     jobs = machine.jobs(options, profile, device)
     finished = schedule.FinishedChapters("book", options, profile, device)
-    done, failed = schedule.run_chapters(
-        options, finished, lambda chapter: execute(chapter, parameters, jobs, options.scheduler)
-    )
+
+    def work(chapter: Chapter) -> Notebook:
+        long_runs = notebooks.long_runs(notebooks.source(chapter)) if profile == "full" else []
+        store = {"folder": str(chapter.results), "long_runs": long_runs}
+        return execute(chapter, parameters, jobs, options.scheduler, store)
+
+    done, failed = schedule.run_chapters(options, finished, work)
     contradicted = [
         f"  {chapter.name}: {check}"
         for chapter, notebook in done.items()

@@ -124,6 +124,6 @@ def execute(
         if interrupted:
             raise Interrupted(f"{stopped}: it was interrupted")
         raise Refused(f"{stopped}: {cause or 'its kernel was interrupted'}")
-    if not (store and findings.contradicted(executed)):  # publishing will refuse it, and try again
+    if not ("quick" in (store or {}) and findings.contradicted(executed)):  # publishing tries again
         shutil.rmtree(resume, ignore_errors=True)
     return notebooks.normalised(executed, parameters.get("profile", ""))

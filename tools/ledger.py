@@ -1,23 +1,40 @@
-"""Claims as their chapters and the ledger show them, from what ``report.claim`` recorded."""
+"""The ledger's page, and the chapters' links to it, from what ``report.claim`` recorded."""
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import nbformat
-
 from pbnn_core.report._claims import answer
-from tools.notebooks import Notebook, glued, name_of
+from tools import pages
+from tools.notebooks import Notebook, code_cells, glued, name_of
+from tools.options import Chapter
 
 Claim = dict[str, Any]
-_HEADINGS = {"paper": "The paper", "talk": "The talk", "book": "This book's own questions"}
-_OWNERS = {"paper": "The paper's claim", "talk": "The talk's claim", "book": "Our own conjecture"}
+_OWNERS = {"paper": "The paper", "talk": "The talk", "book": "This book"}
+#: For each verdict: a badge's style, a sign, and its words for a source's claim and for our own.
+_VERDICTS = {
+    "holds": ("success", "✓", "reproduced", "holds"),
+    "holds in some cases, unresolved in the rest": (
+        "success-line",
+        "✓?",
+        "reproduced in part",
+        "holds in part",
+    ),
+    "holds under conditions": ("warning", "✓✗", "mixed", "mixed"),
+    "does not hold": ("danger", "✗", "not reproduced", "does not hold"),
+    "not testable at this size": ("muted-line", "?", *["undecided at this size"] * 2),
+    "none": ("muted-line", "–", *["no verdict"] * 2),
+}
+_NEXT_HEADING = re.compile(r"^(\([\w-]+\)=\n)?##+ ", re.M)
 
 
 def claims(chapters: Iterable[Notebook]) -> list[Claim]:
     return [json.loads(text) for chapter in chapters for text in glued(chapter, "claim: ").values()]
+
+
+def numbered(chapter: Chapter, notebook: Notebook) -> dict[str, Claim]:
+    return {f"{int(chapter.name[:2])}.{i}": c for i, c in enumerate(claims([notebook]), 1)}
 
 
 def markdown_table(header: list[str], rows: Iterable[list[str]]) -> str:
@@ -26,53 +43,73 @@ def markdown_table(header: list[str], rows: Iterable[list[str]]) -> str:
 
 
 def anchor(claim: Claim) -> str:
-    """Its name on the ledger's page. In its chapter, "claim-" goes before this."""
+    """Its name on the ledger's page."""
     return "-".join(re.findall(r"[a-z0-9]+", claim["statement"].lower()))
 
 
-def _unit(claim: Claim, name: str, link: str) -> str:
-    verdict = "no verdict" if claim["verdict"] == "none" else claim["verdict"]
+def verdict(claim: Claim) -> str:
+    """A sign and words, which tell the verdicts apart without colour."""
+    _, sign, of_a_source, of_our_own = _VERDICTS[claim["verdict"]]
+    return f"{sign} {of_our_own if claim['source'] == 'book' else of_a_source}"
+
+
+def _badge(claim: Claim) -> str:
+    return f"{{bdg-{_VERDICTS[claim['verdict']][0]}}}`{verdict(claim)}`"
+
+
+def with_links(chapter: Chapter, notebook: Notebook) -> Notebook:
+    """Each claim leaves its cell's outputs, and the section that tests it ends with a link."""
+    links: dict[str, list[str]] = {}
+    for number, claim in numbered(chapter, notebook).items():
+        link = f"{{ref}}`claim {number} <{anchor(claim)}>` {_badge(claim)}"
+        links.setdefault(claim["section"], []).append(link)
+    for section, found in links.items():
+        line = f":::{{div}} ledger-links\nIn the ledger: {' · '.join(found)}\n:::"
+        _end_section_with(notebook, section, line)
+    for cell in code_cells(notebook):
+        cell.outputs = [out for out in cell.outputs if not name_of(out).startswith("claim: ")]
+    return notebook
+
+
+def _end_section_with(notebook: Notebook, label: str, line: str) -> None:
+    cells, begun = [c for c in notebook.cells if c.cell_type == "markdown"], False
+    for cell in cells:
+        heading = re.search(rf"^\({label}\)=\n#.*", cell.source, re.M)
+        begun = begun or bool(heading)
+        end = _NEXT_HEADING.search(cell.source, heading.end() if heading else 0)
+        if begun and (end or cell is cells[-1]):
+            at = end.start() if end else len(cell.source)
+            cell.source = f"{cell.source[:at]}\n\n{line}\n\n{cell.source[at:]}"
+            return
+
+
+def _entry(number: str, claim: Claim) -> str:
     header = ["", claim["measure"], "95% interval", claim["rule"] + "?"]
     table = markdown_table(header, ([condition, *row] for condition, row in claim["rows"].items()))
     return (
-        f"````{{admonition}} {_OWNERS[claim['source']]}: {verdict}\n"
-        f":class: claim\n:name: {name}\n\n"
-        f"**{claim['statement']}**\n\n{answer(claim)} {link}\n\n"
-        f"```{{dropdown}} The measurements\n{table}\n```\n````"
+        f"`````{{div}} claim\n:name: {anchor(claim)}\n\n"
+        f"**{number}. {claim['statement']}** {_badge(claim)}\n\n"
+        f"{answer(claim)} See {{ref}}`the experiment <{claim['section']}>`.\n\n"
+        f"```{{dropdown}} The measurements\n{table}\n```\n`````"
     )
 
 
-def with_units(chapter: Notebook, has_ledger: bool) -> Notebook:
-    """Each claim leaves its cell's outputs, and follows the cell as a box of its own."""
-    cells = []
-    for cell in chapter.cells:
-        cells.append(cell)
-        for claim in claims([nbformat.from_dict({"cells": [cell]})]):
-            link = f"{{ref}}`In the ledger <{anchor(claim)}>`." if has_ledger else ""
-            cells.append(
-                nbformat.v4.new_markdown_cell(_unit(claim, f"claim-{anchor(claim)}", link))
-            )
-        if cell.cell_type == "code":
-            cell.outputs = [out for out in cell.outputs if not name_of(out).startswith("claim: ")]
-    chapter.cells = cells
-    return chapter
+def summary(chapters: Mapping[Chapter, Notebook]) -> str:
+    """One table of all claims: the paper's, then the talk's, then our own."""
+    found = [each for pair in chapters.items() for each in numbered(*pair).items()]
+    rows = [
+        [f"{{ref}}`{number} <{anchor(claim)}>`", f"*{owner}:* {claim['statement']}", _badge(claim)]
+        for source, owner in _OWNERS.items()
+        for number, claim in found
+        if claim["source"] == source
+    ]
+    return f":::{{div}} all-claims\n{markdown_table(['No.', 'Claim', 'Verdict'], rows)}\n:::"
 
 
-def page(by_chapter: Mapping[str, list[Claim]]) -> str:
-    """``by_chapter`` is keyed by the chapters' titles."""
+def details(chapters: Mapping[Chapter, Notebook]) -> str:
     parts = []
-    for source, heading in _HEADINGS.items():
-        groups = {
-            title: group
-            for title, found in by_chapter.items()
-            if (group := [claim for claim in found if claim["source"] == source])
-        }
-        verdicts = Counter(claim["verdict"] for group in groups.values() for claim in group)
-        counts = ([verdict, str(count)] for verdict, count in verdicts.most_common())
-        parts += [f"## {heading}", markdown_table(["Verdict", "Claims"], counts)] * bool(groups)
-        for title, group in groups.items():
-            parts.append(f"### {title}")
-            for claim in group:
-                link = f"See {{ref}}`the experiment <{claim['section']}>`."
-                parts.append(_unit(claim, anchor(claim), link))
+    for chapter, notebook in chapters.items():
+        if found := numbered(chapter, notebook):
+            parts.append(f"### Chapter {int(chapter.name[:2])}: {pages.title(notebook)}")
+            parts += [_entry(number, claim) for number, claim in found.items()]
     return "\n\n".join(parts) + "\n"

@@ -8,7 +8,7 @@ import torch
 
 from pbnn_core.runs import _workers
 from pbnn_core.runs._profile import device_named
-from tools import notebooks
+from tools import notebooks, store
 from tools.options import Chapter, Options, Refused
 
 _MAX_JOBS_PER_GPU = 8
@@ -49,8 +49,15 @@ def published_seconds(chapter: Chapter) -> int:
     return sum(map(int, re.findall(r"(?:computing time:|elapsed:|earlier, in) (\d+) s", note)))
 
 
+def long_run_seconds(chapter: Chapter) -> float:
+    """The part of the published time that the ``full`` profile does not repeat."""
+    names = notebooks.long_runs(notebooks.source(chapter))
+    found = (store.read(chapter.results / f"{name}.json") for name in names)
+    return float(sum(stored[0]["seconds"] for stored in found if stored))
+
+
 def expected_time(chapters: Sequence[Chapter], profile: str, device: str, jobs: int) -> str:
-    seconds = sum(map(published_seconds, chapters))
+    seconds = sum(published_seconds(c) - long_run_seconds(c) for c in chapters)
     work = f"{duration(seconds)} of one CPU core"
     if profile == "paper":
         return (

@@ -45,6 +45,11 @@ def parameters(notebook: Notebook) -> dict[str, Any]:
     return values
 
 
+def long_runs(notebook: Notebook) -> list[str]:
+    """The names of the sweeps that only the ``paper`` profile and publishing compute."""
+    return list(parameters(notebook).get("long_runs", []))
+
+
 def code_cells(notebook: Notebook) -> list[Any]:
     return [c for c in notebook.cells if c.cell_type == "code" and INJECTED not in tags(c)]
 
@@ -135,6 +140,11 @@ def as_page(notebook: Notebook, profile: str, seed: int) -> Notebook:
             " findings are left out. `make html` shows the published results."
         )
         notebook.cells = [cell for cell in notebook.cells if "finding" not in tags(cell)]
+    if profile == "full" and (names := long_runs(notebook)):
+        notice += (
+            f" It shows the stored results of these long experiments, and did not repeat them: "
+            f"{', '.join(names)}. `PROFILE=paper` does."
+        )
     return with_notice(notebook, "warning" if profile == "quick" else "note", notice)
 
 

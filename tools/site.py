@@ -1,6 +1,9 @@
 """Building the site from a staged copy of the book, so that the work tree stays clean."""
 
 import base64
+import copy
+import json
+import posixpath
 import re
 import shutil
 import subprocess
@@ -8,10 +11,12 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import yaml
 
-from tools import explorable, ledger, notebooks, results, standalone
+from pbnn_core._files import write_atomically
+from tools import explorable, ledger, notebooks, pages, results, standalone
 from tools.notebooks import Notebook
 from tools.options import ROOT, Chapter, Refused, all_chapters
 from tools.plain_markdown import Translator
@@ -19,6 +24,14 @@ from tools.plain_markdown import Translator
 HTML = ROOT / "_build" / "html"
 #: The README and the front page show the glued figure named "headline" from this file.
 HEADLINE = Path("book/_static/headline.png")
+#: The chapters' pages of full results are listed under this one.
+RESULTS = "book/reference/results"
+_REDIRECT = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><title>This page has moved</title>
+<script>location.replace("{target}" + location.hash)</script>
+<noscript><meta http-equiv="refresh" content="0; url={target}"></noscript>
+<a href="{target}">This page has moved.</a></html>
+"""
 
 
 def headline(notebook: Notebook) -> bytes | None:
@@ -37,31 +50,75 @@ def _findings(root: Path) -> str:
     )
 
 
-def _wheel_link(stage: Path) -> str:
-    standalone.build_wheel(stage / "book" / "_static")
-    return f'<a href="../_static/{standalone.WHEEL}" download>{standalone.WHEEL}</a>'
+def _wheel_link(stage: Path, page: Path) -> str:
+    if not (stage / "book" / "_static" / standalone.WHEEL).is_file():
+        standalone.build_wheel(stage / "book" / "_static")
+    up = "../" * len(page.parent.relative_to(stage).parts)
+    return f'<a href="{up}_static/{standalone.WHEEL}" download>{standalone.WHEEL}</a>'
 
 
-def _stage_pages(root: Path, stage: Path, pages: Mapping[Chapter, Notebook], address: str) -> None:
-    claims = {}
-    has_ledger = (root / "book" / "reference" / "ledger.md").is_file()
-    for chapter, notebook in pages.items():
-        title = re.findall(r"^# (.*)", notebook.cells[0].source, re.M)[0]
-        claims[f"Chapter {int(chapter.name[:2])}: {title}"] = ledger.claims([notebook])
-        notebook = ledger.with_units(notebook, has_ledger)
-        notebook = notebooks.under_title(notebook, standalone.links(chapter, address))
-        notebooks.write(notebook, stage / chapter.published.relative_to(root))
-    parts: dict[str, Callable[[], str]] = {
-        "findings": lambda: _findings(root),
-        "ledger": lambda: ledger.page(claims),
-        "stored results": lambda: results.page(all_chapters(root)),
-        "wheel": lambda: _wheel_link(stage),
-        "repository": lambda: f"The code is at <{address}>." if address else "",
+def _speeds(root: Path) -> str:
+    """The benchmarks' headlines, from the worst loss to the best win."""
+    files = (root / "book" / "reference" / "measured").glob("*.json")
+    rows = sorted((row for f in files for row in json.loads(f.read_bytes())), key=lambda r: r[::-1])
+    return ledger.markdown_table(
+        ["Task", "Best peer", "Our speed over the peer's"],
+        (
+            [task, peer, f"{ratio:.2f}, **slower**" if ratio < 1 else f"{ratio:.1f}"]
+            for task, peer, ratio in rows
+        ),
+    )
+
+
+def _stage_pages(
+    root: Path, stage: Path, chapters: Mapping[Chapter, Notebook], address: str
+) -> None:
+    parts: dict[str, Callable[[Path], str]] = {
+        "findings": lambda page: _findings(root),
+        "all claims": lambda page: ledger.summary(chapters),
+        "ledger": lambda page: ledger.details(chapters),
+        "stored results": lambda page: results.page(all_chapters(root)),
+        "speeds": lambda page: _speeds(root),
+        "wheel": lambda page: _wheel_link(stage, page),
+        "repository": lambda page: f"The code is at <{address}>." if address else "",
     }
+
+    def filled(text: str, page: Path) -> str:
+        return re.sub(f"<!-- ({'|'.join(parts)}) -->", lambda found: parts[found[1]](page), text)
+
     for path in stage.glob("book/**/*.md"):
-        text = path.read_text(encoding="utf-8")
-        text = re.sub(f"<!-- ({'|'.join(parts)}) -->", lambda found: parts[found[1]](), text)
-        path.write_text(text, encoding="utf-8")
+        path.write_text(filled(path.read_text(encoding="utf-8"), path), encoding="utf-8")
+    toc = yaml.safe_load((root / "_toc.yml").read_text(encoding="utf-8"))
+    for chapter, original in chapters.items():
+        notebook = notebooks.under_title(
+            copy.deepcopy(original), standalone.links(chapter, address)
+        )
+        if (root / "book" / "reference" / "ledger.md").is_file():
+            notebook = ledger.with_links(chapter, notebook)
+        for path, page in pages.pages(chapter, notebook).items():
+            name = path.relative_to(root)
+            for cell in page.cells:
+                cell.source = filled(cell.source, stage / name)
+            notebooks.write(page, stage / name)
+            if path != chapter.published:
+                _entry(toc, RESULTS).setdefault("sections", []).append({"file": str(name)})
+    (stage / "_toc.yml").write_text(yaml.safe_dump(toc), encoding="utf-8")
+
+
+def _entry(toc: dict[str, Any], file: str) -> dict[str, Any]:
+    return next(each for part in toc["parts"] for each in part["chapters"] if each["file"] == file)
+
+
+def moved(root: Path) -> dict[str, str]:
+    """The present address of each page that has had another."""
+    path = root / "_moved.yml"
+    return dict(yaml.safe_load(path.read_text(encoding="utf-8"))) if path.is_file() else {}
+
+
+def _write_redirects(root: Path, built: Path) -> None:
+    for old, new in moved(root).items():
+        target = posixpath.relpath(f"{new}.html", posixpath.dirname(old))
+        write_atomically(built / f"{old}.html", _REDIRECT.format(target=target))
 
 
 def _stage_config(root: Path, stage: Path, banner: str, repository: str) -> None:
@@ -73,7 +130,6 @@ def _stage_config(root: Path, stage: Path, banner: str, repository: str) -> None
     if repository:
         theme |= {"repository_url": repository, "use_repository_button": True}
     (stage / "_config.yml").write_text(yaml.safe_dump(config), encoding="utf-8")
-    shutil.copy(root / "_toc.yml", stage)
     shutil.copy(ROOT / "tools" / "sphinx_extension.py", stage)
 
 
@@ -86,13 +142,13 @@ def build(
 ) -> None:
     """``fresh`` replaces those chapters' published outputs. ``target`` changes only on success."""
     published = [chapter for chapter in all_chapters(root) if chapter.published.is_file()]
-    pages = {chapter: notebooks.read(chapter.published) for chapter in published} | dict(fresh)
+    chapters = {chapter: notebooks.read(chapter.published) for chapter in published} | dict(fresh)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="stage-", dir=target.parent) as folder:
         stage = Path(folder).resolve()
         shutil.copytree(root / "book", stage / "book", ignore=shutil.ignore_patterns("*.py", ".*"))
         _stage_config(root, stage, banner, repository)
-        _stage_pages(root, stage, pages, repository)
+        _stage_pages(root, stage, chapters, repository)
         explorable.write_script(stage)
         program = "from jupyter_book.cli.main import main; main()"
         command = [sys.executable, "-c", program, "build", ".", "--all", "-W", "-n", "--keep-going"]
@@ -103,8 +159,11 @@ def build(
             raise Refused(f"the site did not build:\n{log or result.stderr}")
         translate = Translator(root)
         for chapter in published:  # what the pages' download buttons give
-            path = built / "_sources" / chapter.published.relative_to(root)
-            notebooks.write(standalone.notebook(chapter, translate, repository), path)
+            download = standalone.notebook(chapter, translate, repository)
+            for page in (chapter.published, pages.results_path(chapter)):
+                if (path := built / "_sources" / page.relative_to(root)).is_file():
+                    notebooks.write(download, path)
+        _write_redirects(root, built)
         if target.exists():
             target.rename(stage / "replaced")
         built.rename(target)

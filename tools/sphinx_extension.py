@@ -1,4 +1,4 @@
-"""Two repairs to the built pages. Sphinx loads this file alone, from the staged book."""
+"""Repairs to the built pages. Sphinx loads this file alone, from the staged book."""
 
 import pkgutil
 from typing import Any
@@ -29,9 +29,22 @@ def _drop_thebe(app: Any, page: str, template: str, context: dict[str, Any], doc
     ]
 
 
+def _number_results_after_their_chapter(app: Any, env: Any) -> list[str]:
+    """A page of full results goes on counting figures and equations, as its notebook does."""
+    for page, kinds in env.toc_fignumbers.items():
+        if page.endswith("_results"):
+            chapter = page.removesuffix("_results")
+            number = int(chapter.rpartition("/")[2][:2])
+            for kind, numbers in kinds.items():
+                first = len(env.toc_fignumbers.get(chapter, {}).get(kind, {})) + 1
+                numbers.update({name: (number, i) for i, name in enumerate(numbers, first)})
+    return []
+
+
 def setup(app: Any) -> dict[str, bool]:
     app.setup_extension("sphinx.ext.viewcode")
     app.connect("doctree-read", _point_at_inherited_methods, priority=400)
     app.connect("viewcode-follow-imported", lambda app, module, name: _defined_in.get(name))
     app.connect("html-page-context", _drop_thebe, priority=900)
+    app.connect("env-get-updated", _number_results_after_their_chapter, priority=900)
     return {"parallel_read_safe": False}

@@ -10,7 +10,7 @@ from pathlib import Path
 import nbformat
 
 from pbnn_core.report._outputs import HIDDEN
-from tools import machine, notebooks
+from tools import machine, notebooks, pages
 from tools.notebooks import Notebook
 from tools.options import ROOT, Chapter
 from tools.plain_markdown import Translator
@@ -94,12 +94,14 @@ def notebook(chapter: Chapter, translate: Translator, repository: str = "") -> N
                 cell.source = re.sub(r"(?m)^:name: .*\n", "", cell.source)
             for task in _TASKS.keys() & notebooks.tags(cell):
                 cell.source = f"*If the target is {_TASKS[task]}:*\n\n{cell.source}"
-            cell.source = translate(cell.source, numbers)
+            cell.source = translate(cell.source.replace("<!-- wheel -->", f"`{WHEEL}`"), numbers)
+            if "solution" in notebooks.tags(cell):
+                cell.source = f"<details><summary>Solution</summary>\n\n{cell.source}\n</details>"
             continue
         cell.outputs = _visible(cell.outputs)
         if "parameters" in notebooks.tags(cell):
             cell.source = cell.source.replace('"full"', '"quick"  # or "full"')
-        elif {"hide-cell", "hide-input"} & set(notebooks.tags(cell)):
+        elif {"hide-cell", "hide-input", "solution"} & set(notebooks.tags(cell)):
             cell.metadata["jupyter"] = {"source_hidden": True}
     result.cells[1:1] = [
         nbformat.v4.new_markdown_cell(how, id="how-to-run"),
@@ -113,9 +115,11 @@ def links(chapter: Chapter, repository: str) -> str:
     """The line under a chapter's title, as MyST."""
     path = chapter.published.relative_to(chapter.root)
     up = "../" * len(path.parent.parts)
+    has_appendix = bool(pages.split(notebooks.source(chapter))[1])
     found = [
         f'<a href="{up}_sources/{path}" download>Download this chapter as a notebook</a>',
         f"[What you need to run it]({up}book/run.md)" * (chapter.root / "book/run.md").is_file(),
+        f"{{doc}}`Full results <{pages.results_path(chapter).stem}>`" * has_appendix,
     ]
     if repository:
         colab = repository.replace("github.com", "colab.research.google.com/github")

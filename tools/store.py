@@ -4,8 +4,9 @@ A key has two parts. ``code`` covers the experiment's own code and settings. ``q
 of what the experiment gives at a tiny size, and so covers the behaviour of all that it calls.
 
 In the runner's kernels and in nbval's, ``sweep`` hands each named sweep to :func:`named_sweep`.
-Only ``make publish`` turns the store on, through ``PBNN_STORE``: JSON with the ``folder``, the
-``quick`` digests by name, the ``device``, and ``fresh``, which recomputes everything.
+``make publish`` turns the store on, through ``PBNN_STORE``: JSON with the ``folder``, the ``quick``
+digests by name, the ``device``, and ``fresh``, which recomputes everything. ``make book`` gives the
+``folder`` and the ``long_runs``, which it shows and does not repeat.
 """
 
 import hashlib
@@ -44,8 +45,13 @@ def named_sweep(
     """Its results, through the store if that is on. A notebook gets their digest."""
     if not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name):
         raise ValueError(f"name must consist of lower-case letters, digits, - and _; got {name!r}")
-    store = json.loads(os.environ.get("PBNN_STORE") or "null")
-    results, seconds = _kept(name, function, settings, compute, store) if store else compute()
+    store = json.loads(os.environ.get("PBNN_STORE") or "null") or {}
+    if "quick" in store:
+        results, seconds = _kept(name, function, settings, compute, store)
+    elif name in store.get("long_runs", ()):
+        results, seconds = _not_repeated(Path(store["folder"], f"{name}.json"), len(settings))
+    else:
+        results, seconds = compute()
     show({}, PREFIX + name, {"text/plain": repr(digest(results, timings))})
     return results, seconds
 
@@ -73,6 +79,13 @@ def read(path: Path) -> tuple[dict[str, Any], list[Rows]] | None:
         return record, columns.read(record["columns"], files, json.loads(record["rows a run"]))
     except (OSError, ValueError, KeyError):
         return None
+
+
+def _not_repeated(path: Path, runs: int) -> Results:
+    if not (stored := read(path)) or len(stored[1]) != runs:
+        raise ValueError(f"{path} does not hold these {runs} runs; PROFILE=paper computes them")
+    _stopwatch.reused.append(f"{path.stem}: not repeated; it took {stored[0]['seconds']:.0f} s")
+    return stored[1], 0.0
 
 
 def _kept(

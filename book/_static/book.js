@@ -9,6 +9,21 @@ document.addEventListener("DOMContentLoaded", () => {
     link.append(image);
   }
 
+  // A phone shows no scroll bar, so a hint stands above each formula or table that needs one.
+  const hints = new Map();
+  const observer = new ResizeObserver(() => {
+    for (const [block, hint] of hints) {
+      const parts = [block, ...block.querySelectorAll("mjx-container, table")];
+      hint.hidden = !parts.some((part) => part.scrollWidth > part.clientWidth + 1);
+    }
+  });
+  const blocks = "div.math, table.dataframe, .pst-scrollable-table-container";
+  for (const block of document.querySelectorAll(`article :is(${blocks})`)) {
+    hints.set(block, Object.assign(document.createElement("div"), { className: "scroll-hint" }));
+    block.before(hints.get(block));
+    observer.observe(block);
+  }
+
   // On a narrow screen the page's contents are a drawer, which would hide the chosen section.
   document.addEventListener("click", (event) => {
     if (event.target.closest("a[href^='#']")) event.target.closest("dialog")?.close();

@@ -11,7 +11,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import torch
-from PIL import Image
+from matplotlib.text import Text
+from PIL import Image, PngImagePlugin
 
 from pbnn_core import _stopwatch
 from pbnn_core.runs import Run
@@ -56,7 +57,10 @@ def glue_figure(name: str, figure: Any) -> None:
     figure.savefig(drawn, format="png", dpi=150, facecolor="white")
     plt.close(figure)
     image = Image.open(drawn).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
-    image.save(packed, "png", optimize=True)
+    notes = PngImagePlugin.PngInfo()  # by which the site's tests tell whether a phone can show it
+    sizes = [t.get_fontsize() for t in figure.findobj(Text) if t.get_visible() and t.get_text()]
+    notes.add_text("smallest type in pixels", f"{min(sizes, default=np.inf) * 150 / 72:.1f}")
+    image.save(packed, "png", optimize=True, pnginfo=notes)
     png = {"image/png": base64.b64encode(packed.getvalue()).decode()}
     show(png, name, png | {"text/plain": name})
 
@@ -71,7 +75,10 @@ def table(frame: pd.DataFrame, spec: str = ".2f", *, title: str = "") -> None:
         BNN  0.12
     """
     cells = frame.map(lambda v: format(v, spec) if isinstance(v, float) else v)
-    text, markup = cells.to_string(), cells.to_html(border=0)
+    text = cells.to_string()
+    if cells.index.nlevels > 1:  # one column of row names stays in view while a table scrolls
+        cells.index = pd.Index([", ".join(filter(None, map(str, row))) for row in cells.index])
+    markup = cells.to_html(border=0)
     if title:  # not a <caption>, which would scroll away with a wide table
         text = f"{title}\n{text}"
         markup = f'<p class="table-title"><b>{html.escape(title)}</b></p>\n{markup}'
