@@ -120,9 +120,12 @@ class Matern(_Scaled):
         self.nu = nu
 
     def _covariance(self, a: Tensor, b: Tensor, scale: Tensor) -> Tensor:
-        r = (2 * self.nu * squared_distances(a / scale, b / scale)).clamp(1e-30, 4e4).sqrt()
-        factor = 1 if self.nu == 0.5 else 1 + r if self.nu == 1.5 else 1 + r + r.square() / 3
-        return factor * (-r).exp()
+        scale = scale / math.sqrt(2 * self.nu)
+        r = squared_distances(a / scale, b / scale).clamp_(1e-30, 4e4).sqrt_()
+        decay = (-r).exp_()  # in place, since fresh matrices cost more than the arithmetic
+        if self.nu == 0.5:
+            return decay
+        return decay.addcmul(decay, r if self.nu == 1.5 else r + r.square() / 3)
 
 
 class Periodic(_Scaled):

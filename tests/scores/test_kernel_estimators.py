@@ -172,3 +172,23 @@ def test_auto_narrows_the_kernel_for_two_modes_and_is_equivariant():
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, RuntimeError, MemoryError), match=message):
         call()
+
+
+@pytest.mark.parametrize("kind", [scores.SSGE, scores.Stein])
+def test_a_width_per_column_makes_each_columns_units_irrelevant(kind):
+    x = torch.randn(2, 400, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    units, z = torch.tensor([1e-3, 1.0, 50.0], dtype=torch.float64), x[:, :9] + 0.1
+    plain, scaled = (kind(width="per_column").fit(each) for each in (x, x * units))
+    torch.testing.assert_close(scaled(z * units) * units, plain(z))
+    assert (scaled.at_samples() * units + x).square().mean() < 0.15
+    # The plain version takes the median over all pairs.
+    widths = 2 * 3**0.5 * (x[0, :, None] - x[0]).abs().flatten(0, 1).median(0).values
+    slow = kind(width=1.0).fit(x[0] / widths).at_samples() / widths
+    assert (plain.at_samples()[0] - slow).norm() < 0.05 * slow.norm()
+
+
+def test_a_width_per_column_admits_a_constant_column_and_no_other_word():
+    x = torch.randn(50, 2) * torch.tensor([1.0, 0.0])
+    assert scores.SSGE(width="per_column").fit(x).at_samples()[:, 1].eq(0).all()
+    with pytest.raises(ValueError, match="per_column"):
+        scores.SSGE(width="columns")

@@ -11,7 +11,7 @@ from pbnn_core.models.gaussian_process import GaussianProcess, cholesky
 from pbnn_core.models.likelihoods import log_prob_of_rows
 from pbnn_core.models.objectives import negative_elbo
 from pbnn_core.models.partial_bayes import PartialBayes
-from pbnn_core.scores._surrogates import fewest_prior_samples
+from pbnn_core.scores._surrogates import fewest_prior_samples, fitted_copy
 
 Estimator = scores.ScoreEstimator | Literal["gaussian"] | None
 
@@ -152,25 +152,25 @@ def gaussian_prior_kl(
 ) -> Tensor:
     """Zeros ``[...]`` with the gradient of KL[q || N(mean, K)], where both have noise added. The
     draws ``f`` from q are ``[..., samples, N]``, and ``K`` is ``[..., N, N]``, in float64."""
-
-    def quadratic(deviations: Tensor, covariance: Tensor) -> Tensor:
-        """The mean of -log N(deviations; 0, covariance + noise), less terms with no gradient."""
-        noise = noise_std**2 * torch.eye(f.shape[-1], dtype=K.dtype, device=K.device)
-        precision = torch.cholesky_inverse(cholesky(covariance.detach() + noise))
-        return (deviations @ precision * deviations).sum(-1).mean(-1).to(f.dtype) / 2
-
+    exact, count = f.detach().double(), f.shape[-2]
     # Noise on f would add only a constant to the cross-entropy, so it is left out there.
-    exact, count = f.double(), f.shape[-2]
-    cross_entropy = quadratic(exact - mean, K)
-    if isinstance(estimator, str):  # :eq:`gaussian-functional-loss`
-        # With its own covariance C held fixed, this has the gradient of log det(C + noise) / 2.
+    s_p = _gaussian_score(exact - mean, K.detach(), noise_std)
+    if isinstance(estimator, str):  # the gradient of :eq:`gaussian-functional-loss`
         centred = exact - exact.mean(-2, keepdim=True)
-        entropy = quadratic(centred, _covariance(exact.detach())) * count / (count - 1)
+        s_q = _gaussian_score(centred, _covariance(exact), noise_std) * count / (count - 1)
     else:
-        noisy = _noisy(f, noise_std, generator)
-        entropy = scores.entropy_surrogate(noisy, estimator=estimator or scores.Whitened())
-    kl = cross_entropy - entropy
+        s_q = fitted_copy(estimator, _noisy(f.detach(), noise_std, generator)).at_samples()
+    kl = ((s_q - s_p).to(f.dtype) * f).sum(-1).mean(-1)  # :eq:`kl-gradient`
     return kl - kl.detach()
+
+
+def _gaussian_score(deviations: Tensor, covariance: Tensor, noise_std: float) -> Tensor:
+    """That of N(0, covariance + noise) at ``[..., samples, N]``."""
+    noisy = covariance.clone()
+    noisy.diagonal(0, -2, -1).add_(noise_std**2)
+    L = cholesky(noisy)
+    half = torch.linalg.solve_triangular(L, deviations.mT, upper=False)
+    return torch.linalg.solve_triangular(L.mT, half, upper=True).mT.neg_()
 
 
 def _noisy(f: Tensor, std: float, generator: torch.Generator | None) -> Tensor:

@@ -112,7 +112,7 @@ class Tikhonov(_Iterative):
         curl_free: bool = True,
         kernel: str = "imq",
         bandwidth: float = 2.0,
-        width: float | None = None,
+        width: float | str | None = None,
     ) -> None:
         self.ridge = None if ridge is None else _checks.positive("ridge", ridge)
         self.tolerance = _checks.share("tolerance", tolerance, ends=False)
@@ -165,7 +165,7 @@ class Landweber(_Iterative):
         curl_free: bool = True,
         kernel: str = "imq",
         bandwidth: float = 2.0,
-        width: float | None = None,
+        width: float | str | None = None,
     ) -> None:
         self.steps = None if steps is None else _checks.count("steps", steps)
         super().__init__(curl_free, kernel, bandwidth, width)
@@ -200,7 +200,7 @@ class NuMethod(_Iterative):
         curl_free: bool = True,
         kernel: str = "imq",
         bandwidth: float = 2.0,
-        width: float | None = None,
+        width: float | str | None = None,
     ) -> None:
         self.steps = None if steps is None else _checks.count("steps", steps)
         self.nu = _checks.positive("nu", nu)

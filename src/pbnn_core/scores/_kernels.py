@@ -40,19 +40,26 @@ class KernelEstimator(ScoreEstimator):
     def __init__(self, kernel: str, bandwidth: float, width: Any) -> None:
         _checks.one_of("kernel", kernel, ("gaussian", "imq"))
         self.kernel, self.bandwidth = kernel, _checks.positive("bandwidth", bandwidth)
-        self.width = None if width is None else _checks.positive("width", width)
+        if isinstance(width, str):
+            _checks.one_of("width (unless it is a number)", width, ["per_column"])
+        self.width = width if isinstance(width, str | None) else _checks.positive("width", width)
 
     def _fit(self, samples: Tensor) -> None:
         _check_memory(samples)
         self._centre = samples.double().mean(-2, keepdim=True)
         x = samples - self._centre
-        t = squared_distances(x, x, centred=True)
-        if self.width is None:
-            self._sigma = self.bandwidth * _median_over_pairs(t, x).sqrt()[..., None, None]
+        if isinstance(self.width, str):
+            self._sigma = self.bandwidth * _column_widths(samples)
+            x = self._x = x.div_(self._sigma)
+            t = squared_distances(x, x, centred=True)
         else:
-            self._sigma = t.new_full((1, 1), self.width)
-        self._x = x / self._sigma
-        t.div_(self._sigma.square())
+            t = squared_distances(x, x, centred=True)
+            if self.width is None:
+                self._sigma = self.bandwidth * _median_over_pairs(t, x).sqrt()[..., None, None]
+            else:
+                self._sigma = t.new_full((1, 1), self.width)
+            self._x = x / self._sigma
+            t.div_(self._sigma.square())
         self._copies = copies(t)[1] if self._discounts_repeats else 1
         self._solve(t)
 
@@ -91,6 +98,19 @@ def _median_over_pairs(t: Tensor, x: Tensor) -> Tensor:
             "duplicates, or pass width="
         )
     return median
+
+
+def _column_widths(x: Tensor) -> Tensor:
+    """``[..., 1, d]``: each column's median distance between samples, times the root of d.
+
+    All pairs would cost ``M^2 d``, so each row is paired with three others.
+    """
+    count, columns = x.shape[-2], x.mT.contiguous()
+    shifts = {max(1, count * sevenths // 7) for sevenths in (1, 2, 3)}
+    gaps = torch.cat([columns - columns.roll(shift, -1) for shift in shifts], -1).abs_()
+    medians = gaps.median(-1).values
+    medians = medians.where(medians > 0, gaps.mean(-1))  # a column of mostly equal values
+    return medians.where(medians > 0, 1)[..., None, :].double() * x.shape[-1] ** 0.5
 
 
 def _check_memory(samples: Tensor) -> None:

@@ -17,7 +17,9 @@ class SSGE(KernelEstimator):
         kernel: ``"gaussian"``, or ``"imq"``, the inverse multiquadric.
         bandwidth: The kernel's width, in median distances between the samples. For several modes
             in few dimensions, 1 is better.
-        width: The width in the samples' own units, in place of ``bandwidth``.
+        width: The width in the samples' own units, in place of ``bandwidth``. Or ``"per_column"``,
+            for columns of unlike scales: each then has ``bandwidth`` times its own median distance
+            times the root of d. The functional BNN's authors use that, with a ``bandwidth`` of 1.
 
     Example:
         >>> x = torch.randn(500, 1, generator=torch.Generator().manual_seed(0))
@@ -34,7 +36,7 @@ class SSGE(KernelEstimator):
         jitter: float = 0.0,
         kernel: str = "gaussian",
         bandwidth: float = 2.0,
-        width: float | None = None,
+        width: float | str | None = None,
     ) -> None:
         self.share = _checks.share("share", _checks.positive("share", share))
         self.terms = None if terms is None else _checks.count("terms", terms)
@@ -76,7 +78,7 @@ class Stein(KernelEstimator):
         ridge: float = 0.1,
         kernel: str = "gaussian",
         bandwidth: float = 2.0,
-        width: float | None = None,
+        width: float | str | None = None,
     ) -> None:
         self.ridge = _checks.positive("ridge", ridge)
         super().__init__(kernel, bandwidth, width)

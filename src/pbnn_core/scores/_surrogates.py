@@ -45,7 +45,7 @@ class Whitened(ScoreEstimator):
         keep = stds > 100 * min(eps, 1e-5) * stds[..., :1]
         self._whitening = per_std.mT * axes.mT * torch.where(keep, 1 / stds, 0)[..., None, :]
         z = x @ self._whitening
-        self._inner = _fitted_copy(self.estimator, z)
+        self._inner = fitted_copy(self.estimator, z)
         s = self._inner.at_samples()
         self._shift = -s.mean(-2, keepdim=True)
         self._slope = -(z.mT @ (s + z)) / count
@@ -59,7 +59,7 @@ class Whitened(ScoreEstimator):
         return (s + self._shift + z @ self._slope) @ self._whitening.mT
 
 
-def _fitted_copy(estimator: ScoreEstimator | None, samples: Tensor) -> ScoreEstimator:
+def fitted_copy(estimator: ScoreEstimator | None, samples: Tensor) -> ScoreEstimator:
     # A training batch's chance repeats must not move the regulariser from step to step.
     own = copied(Whitened() if estimator is None else estimator, discounts_repeats=False)
     return own.fit(samples)
@@ -98,7 +98,7 @@ def entropy_surrogate(x: Tensor, *, estimator: ScoreEstimator | None = None) -> 
     x = checked_samples("x", x)
     if estimator is None:
         _check_rows("x", x)
-    return -(_fitted_copy(estimator, x).at_samples() * x).sum(-1).mean(-1)
+    return -(fitted_copy(estimator, x).at_samples() * x).sum(-1).mean(-1)
 
 
 def kl_surrogate(
@@ -143,7 +143,7 @@ def kl_surrogate(
                 f"prior_samples must have at least {fewest} rows for its {x.shape[-1]} columns, "
                 f"got {prior_samples.shape[-2]}; draw more samples, or pass estimator=Gaussian()"
             )
-        log_p = (_fitted_copy(estimator, prior_samples)(x.detach()) * x).sum(-1)
+        log_p = (fitted_copy(estimator, prior_samples)(x.detach()) * x).sum(-1)
     else:
         raise ValueError("pass exactly one of log_prob and prior_samples")
     return -log_p.mean(-1) - entropy_surrogate(x, estimator=estimator)
