@@ -20,6 +20,7 @@ RECORD = Path("book/results/explorable/fits.json")
 SCRIPT = Path("book/_static/explorable-data.js")
 FRACTIONS = {"10%": 0.1, "25%": 0.25, "50%": 0.5, "100%": 1}
 SIZES = [1, 3, 10]
+STEPS = (6000, 24_000)
 SETTINGS = pb.datasets.TOY_SETTINGS["scaled"]
 RUNS = [{"function": function, "seed": 0} for function in pb.datasets.TOY_NAMES]
 GRID = torch.linspace(-24, 24, 96, dtype=torch.float64)[:, None]  # not 0, where f4 is infinite
@@ -48,12 +49,8 @@ def _at(modes: pb.PartialBayes) -> Callable[[], torch.nn.Module]:
     return build
 
 
-def fits(
-    function: str, seed: int, steps: int = 6000, draws: int = 600, samples: int = 400
-) -> list[dict[str, Any]]:
-    """Each model's mean and 90% band, and its distance from HMC among the data."""
-    x, y = pb.datasets.toy(function, reading=SETTINGS.reading, seed=seed)
-    x, grid, most = x / SETTINGS.input_scale, GRID / SETTINGS.input_scale, max(SIZES)
+def _trained(x: torch.Tensor, y: torch.Tensor, steps: int, seed: int) -> dict[str, pb.PartialBayes]:
+    most = max(SIZES)
     shares = [share for share in (0, *FRACTIONS.values()) for _ in range(most)]
     mean_field = _ensemble(_network, seed, fraction=shares)
     modes = _ensemble(_network, seed, fraction=[0] * most, weight_decay=SETTINGS.prior_std**-2)
@@ -65,12 +62,24 @@ def fits(
         laplace = _ensemble(_at(modes), seed, fraction=[share] * most, inference="laplace")
         laplace.condition(x, y, seed=seed, progress=False)
         ensembles[f"Laplace {name}"] = laplace
+    return ensembles
+
+
+def fits(
+    function: str, seed: int, steps: tuple[int, ...] = STEPS, draws: int = 600, samples: int = 400
+) -> list[dict[str, Any]]:
+    """Each model's mean and 90% band, and its distance from HMC among the data."""
+    x, y = pb.datasets.toy(function, reading=SETTINGS.reading, seed=seed)
+    x, grid = x / SETTINGS.input_scale, GRID / SETTINGS.input_scale
+    trained = {length: _trained(x, y, length, seed) for length in steps}
     options: dict[str, Any] = {"draws": draws, "warmup": draws // 2, "step_size": 1e-3}
     options |= {"steps": min(draws, 64), "seed": seed, "progress": False}
-    exact = pb.HMCReference(ensembles["mean-field 50%"][:8], x, y, over="all", chains=1, **options)
+    start = trained[steps[0]]["mean-field 50%"][:8]
+    exact = pb.HMCReference(start, x, y, over="all", chains=1, **options)
     reference, r_hat = exact.predict(grid), exact.mixing(grid)["r_hat"].max()
     predictions = {
-        f"{name} {size}": ensemble[:size].predict(grid, samples, seed=seed)
+        f"{name} {size} {length}": ensemble[:size].predict(grid, samples, seed=seed)
+        for length, ensembles in trained.items()
         for name, ensemble in ensembles.items()
         for size in SIZES
     }
@@ -87,7 +96,7 @@ def quick_digest() -> str:
     usual = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        tiny = [{"function": "f3", "steps": 5, "draws": 4, "samples": 3}]
+        tiny = [{"function": "f3", "steps": (3, 5), "draws": 4, "samples": 3}]
         rows = pb.runs.sweep(fits, tiny, jobs=1, progress=False).to_dict("records")
         data = [
             pb.datasets.toy(name, reading=SETTINGS.reading, seed=0)
@@ -131,6 +140,7 @@ def write_script(root: Path) -> None:
         "x": rounded(GRID[:, 0]),
         "fractions": list(FRACTIONS),
         "sizes": SIZES,
+        "steps": STEPS,
         "colors": {key: COLORS[method] for key, method in colors.items()},
         "functions": functions,
     }

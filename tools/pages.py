@@ -1,4 +1,4 @@
-"""A chapter's two pages: its lecture, and its full results, from the cell tagged ``appendix`` on."""
+"""A chapter's two pages: its lecture, and its full results, from the ``appendix`` cell on."""
 
 import copy
 import itertools
