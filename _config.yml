@@ -24,6 +24,10 @@ sphinx:
     html_static_path: [book/_static]
     html_css_files: [book.css]
     html_js_files: [book.js]
+    nb_code_prompt_show: Show the code
+    nb_code_prompt_hide: Hide the code
+    html_context:
+      default_mode: auto
     html_theme_options:
       navbar_persistent: []
     mathjax3_config:

@@ -5,7 +5,7 @@ parts:
     chapters:
       - file: book/run
       - file: book/notation
-  - caption: Partial Bayesian networks
+  - caption: Part I. Partial Bayesian networks
     numbered: 2
     chapters:
       - file: book/partial_bayes/01_points_to_posteriors
@@ -14,14 +14,14 @@ parts:
       - file: book/partial_bayes/04_does_it_approximate_a_bnn
       - file: book/partial_bayes/07_real_data
       - file: book/partial_bayes/08_your_own_data
-  - caption: Discrete expectations
+  - caption: Part II. Discrete expectations
     numbered: 2
     chapters:
       - file: book/discrete/09_three_ways
       - file: book/discrete/10_double_control_variates
       - file: book/discrete/11_stein_operators
       - file: book/discrete/12_binary_vaes
-  - caption: Intractable densities
+  - caption: Part III. Intractable densities
     numbered: 2
     chapters:
       - file: book/scores/13_spectral_estimator
@@ -30,7 +30,7 @@ parts:
       - file: book/scores/16_functional_bnns
       - file: book/scores/17_bandits
       - file: book/scores/18_representations
-  - caption: Beyond the sources
+  - caption: Part IV. Beyond the sources
     numbered: 2
     chapters:
       - file: book/together/19_learned_masks
@@ -44,6 +44,10 @@ parts:
       - file: book/reference/equations
       - file: book/reference/results
       - file: book/reference/api
+        sections:
+          - file: book/reference/recipes
+          - file: book/reference/modules
+          - file: book/reference/formats
       - file: book/reference/benchmarks
       - file: book/reference/data
       - file: book/reference/bibliography

@@ -67,7 +67,9 @@ def test_every_public_name_is_in_the_api_reference_with_an_example():
             assert not callable(part) or ">>>" in part.__doc__, part
 
 
-@pytest.mark.parametrize("page", ["README.md", "book/reference/api.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"book/reference/{name}.md" for name in ("api", "recipes", "modules"))]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", text(page), re.S)

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterable
 from typing import Any
 
-from tools import ledger, machine, notebooks, store
+from tools import ledger, machine, notebooks, pages, store
 from tools.notebooks import Notebook
 from tools.options import Chapter
 
@@ -55,16 +55,19 @@ def problems(chapter: Chapter) -> list[str]:
 def page(chapters: Iterable[Chapter]) -> str:
     parts = []
     for chapter in chapters:
-        link = f"{{doc}}`../{chapter.source.parent.name}/{chapter.name}`"
-        rows = []
+        page = f"../{chapter.source.parent.name}/{pages.results_path(chapter).stem}"
+        title = f"{int(chapter.name[:2])}. {pages.title(notebooks.source(chapter))}"
+        long_runs, rows = notebooks.long_runs(notebooks.source(chapter)), []
         for name, record in _records(chapter).items():
             files = [
                 f"{{download}}`{suffix[1:]} <../results/{chapter.name}/{name}{suffix}>`"
                 for suffix in (*record["sha256"], ".json")
             ]
             cost = machine.duration(record["seconds"])
-            rows.append([f"`{name}`", cost, record["device"], ", ".join(files)])
+            label = f"`{name}`" + " (long)" * (name in long_runs)
+            rows.append([label, cost, record["device"], ", ".join(files)])
+        parts.append(f"**{{doc}}`{title} <{page}>`**")
         if rows:
-            header = ["Experiment", "Computing time", "Device", "Files"]
-            parts += [f"**{link}**", ledger.markdown_table(header, rows)]
+            table = ledger.markdown_table(["Experiment", "Computing time", "Device", "Files"], rows)
+            parts.append(f"```{{dropdown}} Its files\n{table}\n```")
     return "\n\n".join(parts) + "\n"

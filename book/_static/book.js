@@ -24,6 +24,17 @@ document.addEventListener("DOMContentLoaded", () => {
     observer.observe(block);
   }
 
+  // The search's excerpts are plain text, in which a formula would be its TeX.
+  if (typeof Search !== "undefined") {
+    const { htmlToText } = Search;
+    Search.htmlToText = (html, anchor) => {
+      const page = new DOMParser().parseFromString(html, "text/html");
+      for (const formula of page.querySelectorAll(".math")) formula.textContent = "[formula]";
+      for (const code of page.querySelectorAll(".cell_input, summary")) code.remove();
+      return htmlToText(page.documentElement.outerHTML, anchor);
+    };
+  }
+
   // On a narrow screen the page's contents are a drawer, which would hide the chosen section.
   document.addEventListener("click", (event) => {
     if (event.target.closest("a[href^='#']")) event.target.closest("dialog")?.close();

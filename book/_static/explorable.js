@@ -1,20 +1,19 @@
 // The front page's explorable. It draws the fits in explorable-data.js, and computes nothing.
 (() => {
   const form = document.getElementById("explorable");
-  const { x, fractions, sizes, colors, functions } = EXPLORABLE;
-  const WIDTH = 240, HEIGHT = 200, LEFT = 30, BOTTOM = 20;
+  const { x, fractions, sizes, steps, colors, functions } = EXPLORABLE;
+  const WIDTH = 240, HEIGHT = 200, LEFT = 36, BOTTOM = 20;
   const FUNCTIONS = {
     f1: "line", f2: "parabola", f3: "rising wave", f4: "funnel", f5: "quickening wave", f6: "growing wave",
   };
-  const POSTERIORS = { "mean-field": "mean-field (the paper's)", Laplace: "Laplace" };
+  const POSTERIORS = { "mean-field": "the paper's", Laplace: "Laplace" };
   const VIEWS = { error: "error, close up", fit: "the whole fit" };
 
-  const named = (values) => Object.fromEntries(values.map((value) => [value, value]));
-  const choice = (legend, name, labels, first) => `<fieldset><legend>${legend}</legend><div>${Object
-    .entries(labels)
-    .map(([value, label]) => `<label><input type="radio" name="${name}" value="${value}"
-      ${value === first ? "checked" : ""}> ${label}</label>`)
-    .join("")}</div></fieldset>`;
+  const named = (values) => Object.fromEntries(values.map((value) => [value, value.toLocaleString("en")]));
+  const choice = (label, name, options, first) => `<label>${label}<select name="${name}">${Object
+    .entries(options)
+    .map(([value, text]) => `<option value="${value}" ${value === first ? "selected" : ""}>${text}</option>`)
+    .join("")}</select></label>`;
 
   // What a view subtracts from the curves and from the points, and the range that it shows.
   function scene(problem, view) {
@@ -55,30 +54,41 @@
       </svg>${note}</div>`;
   }
 
+  // The share of the inputs among the data at which a band holds the true function.
+  function holds(problem, { band: [, lower, upper] }) {
+    const inside = problem.truth
+      .map((truth, i) => lower[i] <= truth && truth <= upper[i])
+      .filter((_, i) => Math.abs(x[i]) <= 15);
+    return `${Math.round((100 * inside.filter(Boolean).length) / inside.length)}%`;
+  }
+
   function draw() {
-    const { target, posterior, fraction, size, view } = Object.fromEntries(new FormData(form));
+    const { target, posterior, fraction, size, training, view } = Object.fromEntries(new FormData(form));
     const problem = functions[target], shown = scene(problem, view);
-    const chosen = problem.fits[`${posterior} ${fraction} ${size}`];
-    const plain = problem.fits[`plain ${size}`];
-    const networks = size === "1" ? "1 network" : `${size} networks`;
+    const chosen = problem.fits[`${posterior} ${fraction} ${size} ${training}`];
+    const plain = problem.fits[`plain ${size} ${training}`];
+    const show = (title, fit, color) =>
+      panel(title, `holds the truth at ${holds(problem, fit)}`, problem, fit, color, shown);
     form.querySelector(".panels").innerHTML =
-      panel("Your choice", `${networks}, ${fraction} Bayesian`, problem, chosen, colors[posterior], shown) +
-      panel("The control", `${networks}, no Bayesian weight`, problem, plain, colors.plain, shown) +
-      panel("The exact posterior", "by Hamiltonian Monte Carlo", problem, problem.fits.HMC, colors.HMC, shown);
+      show("Your choice", chosen, colors[posterior]) +
+      show("The exact posterior", problem.fits.HMC, colors.HMC) +
+      show("Ordinary networks", plain, colors.plain);
     form.querySelector("output").textContent =
       `Distance from the exact posterior among the data (lower is better): ` +
-      `${chosen.distance.toFixed(2)} for your choice, and ${plain.distance.toFixed(2)} for the control.` +
+      `${chosen.distance.toFixed(2)} for your choice, and ${plain.distance.toFixed(2)} for ordinary networks.` +
       (problem.rHat < 1.05 ? "" : " On this function the sampler's chains do not quite agree " +
         `(R-hat is ${problem.rHat.toFixed(2)}, and 1 is perfect), so “exact” is only approximate.`);
   }
 
   form.innerHTML =
-    choice("True function", "target", FUNCTIONS, "f3") +
+    `<div class="choices">` +
+    choice("Training steps", "training", named(steps), String(steps.at(-1))) +
     choice("Posterior", "posterior", POSTERIORS, "mean-field") +
     choice("Bayesian weights", "fraction", named(fractions), "10%") +
     choice("Networks", "size", named(sizes), "10") +
+    choice("True function", "target", FUNCTIONS, "f2") +
     choice("View", "view", VIEWS, "error") +
-    `<div class="panels"></div><p><output aria-live="polite"></output></p>`;
+    `</div><div class="view"><div class="panels"></div><output aria-live="polite"></output></div>`;
   form.addEventListener("change", draw);
   form.addEventListener("submit", (event) => event.preventDefault());
   // After Back, a browser restores the controls and sends no change event.

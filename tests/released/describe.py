@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 import torch
+import yaml
 
 import pbnn_core as pb
 
@@ -99,6 +100,8 @@ def repository_lines(root):
     yield from (f"make {name}=" for name in names)
     for source in sorted(root.glob("book/*/[0-9][0-9]_*.py"), key=lambda path: path.name):
         yield f"chapter {source.relative_to(root).with_suffix('').as_posix()}"
+    for moved in root.glob("_moved.yml"):  # the site redirects from these
+        yield from (f"chapter {old}" for old in yaml.safe_load(moved.read_bytes()))
 
 
 if __name__ == "__main__":

@@ -48,6 +48,7 @@ def visit(browser, home):
             lambda route: (faults.append(f"outside: {route.request.url}"), route.abort()),
         )
         page.on("pageerror", lambda error: faults.append(f"a script's error: {error}"))
+        page.on("console", lambda m: m.type == "error" and faults.append(f"console: {m.text}"))
         page.on("response", lambda r: r.status >= 400 and faults.append(f"missing: {r.url}"))
         page.goto(home + path)
         return page, faults

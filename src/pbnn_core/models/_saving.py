@@ -1,6 +1,6 @@
 """The two saved forms of a model: all of it, and what training has changed.
 
-The API page describes both. A state has the lowest version of its format that holds it.
+The book's "Saved formats" has both. A state has the lowest version of its format that holds it.
 """
 
 import contextlib
