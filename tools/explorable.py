@@ -20,7 +20,7 @@ RECORD = Path("book/results/explorable/fits.json")
 SCRIPT = Path("book/_static/explorable-data.js")
 FRACTIONS = {"10%": 0.1, "25%": 0.25, "50%": 0.5, "100%": 1}
 SIZES = [1, 3, 10]
-STEPS = (6000, 24_000)
+STEPS, LONGER = 6000, 4  # the longer training takes this many times the steps
 SETTINGS = pb.datasets.TOY_SETTINGS["scaled"]
 RUNS = [{"function": function, "seed": 0} for function in pb.datasets.TOY_NAMES]
 GRID = torch.linspace(-24, 24, 96, dtype=torch.float64)[:, None]  # not 0, where f4 is infinite
@@ -66,15 +66,15 @@ def _trained(x: torch.Tensor, y: torch.Tensor, steps: int, seed: int) -> dict[st
 
 
 def fits(
-    function: str, seed: int, steps: tuple[int, ...] = STEPS, draws: int = 600, samples: int = 400
+    function: str, seed: int, steps: int = STEPS, draws: int = 600, samples: int = 400
 ) -> list[dict[str, Any]]:
     """Each model's mean and 90% band, and its distance from HMC among the data."""
     x, y = pb.datasets.toy(function, reading=SETTINGS.reading, seed=seed)
     x, grid = x / SETTINGS.input_scale, GRID / SETTINGS.input_scale
-    trained = {length: _trained(x, y, length, seed) for length in steps}
+    trained = {length: _trained(x, y, length, seed) for length in (steps, LONGER * steps)}
     options: dict[str, Any] = {"draws": draws, "warmup": draws // 2, "step_size": 1e-3}
     options |= {"steps": min(draws, 64), "seed": seed, "progress": False}
-    start = trained[steps[0]]["mean-field 50%"][:8]
+    start = trained[steps]["mean-field 50%"][:8]
     exact = pb.HMCReference(start, x, y, over="all", chains=1, **options)
     reference, r_hat = exact.predict(grid), exact.mixing(grid)["r_hat"].max()
     predictions = {
@@ -96,7 +96,7 @@ def quick_digest() -> str:
     usual = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        tiny = [{"function": "f3", "steps": (3, 5), "draws": 4, "samples": 3}]
+        tiny = [{"function": "f3", "steps": 2, "draws": 4, "samples": 3}]
         rows = pb.runs.sweep(fits, tiny, jobs=1, progress=False).to_dict("records")
         data = [
             pb.datasets.toy(name, reading=SETTINGS.reading, seed=0)
@@ -140,7 +140,7 @@ def write_script(root: Path) -> None:
         "x": rounded(GRID[:, 0]),
         "fractions": list(FRACTIONS),
         "sizes": SIZES,
-        "steps": STEPS,
+        "steps": [STEPS, LONGER * STEPS],
         "colors": {key: COLORS[method] for key, method in colors.items()},
         "functions": functions,
     }

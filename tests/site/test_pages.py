@@ -79,7 +79,7 @@ PLANTED = {
     "a cut title": '<p class="table-title" style="width: 500px">a title</p>',
     "a figure that": '<a href="index.html"><img src="../_images/headline.png"></a>',
     "cut off with no sign": f'<table style="display: block; overflow: auto">{WIDE}</table>',
-    "row names overprint": f'<table class="dataframe"><tr><th rowspan="2">a</th></tr>{WIDE}</table>',
+    "row names overprint": f'<table class="dataframe"><tr><th rowspan=2>a</th></tr>{WIDE}</table>',
     "row names hide": f'<table class="dataframe">{WIDE.replace("name", "name" * 20)}</table>',
     "a narrow table": f'<div style="width: 250px"><table class="dataframe">{WIDE}</table></div>',
     "type too small": '<figure><img style="width: 99px" src="../_images/headline.png"></figure>',

@@ -96,6 +96,19 @@ def test_other_quick_results_fresh_and_an_altered_file_recompute(computes, store
     assert computes()
 
 
+def test_a_long_run_is_shown_and_not_repeated(computes, tmp_path, monkeypatch):
+    def show(*names):
+        monkeypatch.setenv("PBNN_STORE", json.dumps({"folder": str(tmp_path), "long_runs": names}))
+
+    assert computes()
+    show("demo")
+    assert not computes()
+    with pytest.raises(ValueError, match="does not hold these 3 runs; PROFILE=paper"):
+        computes(SCRIPT.replace("[1, 2]", "[1, 2, 3]"))
+    show("another")
+    assert computes()
+
+
 def test_a_page_reports_the_time_of_what_it_reused(computes, tmp_path, capsys, monkeypatch):
     record = json.loads((tmp_path / "demo.json").read_text())
     (tmp_path / "demo.json").write_text(json.dumps(record | {"seconds": 5000}))
