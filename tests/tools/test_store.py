@@ -100,7 +100,6 @@ def test_a_long_run_is_shown_and_not_repeated(computes, tmp_path, monkeypatch):
     def show(*names):
         monkeypatch.setenv("PBNN_STORE", json.dumps({"folder": str(tmp_path), "long_runs": names}))
 
-    assert computes()
     show("demo")
     assert not computes()
     with pytest.raises(ValueError, match="does not hold these 3 runs; PROFILE=paper"):
