@@ -3,25 +3,6 @@
 It also exports the functions with which a report reads a user's table and writes its predictions.
 """
 
-from pbnn_core.report._claims import claim, confidence_interval
-from pbnn_core.report._figures import COLORS, band, figure
-from pbnn_core.report._outputs import glue, glue_figure, mean_and_error, provenance, table
-from pbnn_core.tabular import Problem, predictions, read_problem, write_csv, write_predictions
+import lazy_loader
 
-__all__ = [
-    "COLORS",
-    "Problem",
-    "band",
-    "claim",
-    "confidence_interval",
-    "figure",
-    "glue",
-    "glue_figure",
-    "mean_and_error",
-    "predictions",
-    "provenance",
-    "read_problem",
-    "table",
-    "write_csv",
-    "write_predictions",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

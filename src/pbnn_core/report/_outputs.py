@@ -86,6 +86,20 @@ def table(frame: pd.DataFrame, spec: str = ".2f", *, title: str = "") -> None:
         print(text)
 
 
+def numbers(**rows: Any) -> None:
+    """Print each name with its numbers, in columns, so that a reader can see whether they agree.
+
+    Example:
+        >>> numbers(by_hand=torch.tensor([0.5, -1e-17]), package=[0.5, 0])
+        by hand    0.500   0.000
+        package    0.500   0.000
+    """
+    width = max(map(len, rows))
+    for name, values in rows.items():
+        columns = (f"{number:z8.3f}" for number in torch.as_tensor(values).flatten().tolist())
+        print(f"{name.replace('_', ' '):{width}}", "".join(columns))
+
+
 def mean_and_error(values: Any, spec: str = ".2f") -> str:
     """The mean and its standard error, as text.
 
