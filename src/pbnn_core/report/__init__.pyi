@@ -1,8 +1,3 @@
-from ..tabular import Problem as Problem
-from ..tabular import predictions as predictions
-from ..tabular import read_problem as read_problem
-from ..tabular import write_csv as write_csv
-from ..tabular import write_predictions as write_predictions
 from ._claims import claim as claim
 from ._claims import confidence_interval as confidence_interval
 from ._figures import COLORS as COLORS
@@ -14,3 +9,8 @@ from ._outputs import mean_and_error as mean_and_error
 from ._outputs import numbers as numbers
 from ._outputs import provenance as provenance
 from ._outputs import table as table
+from ._tables import Problem as Problem
+from ._tables import predictions as predictions
+from ._tables import read_problem as read_problem
+from ._tables import write_csv as write_csv
+from ._tables import write_predictions as write_predictions
