@@ -11,6 +11,7 @@ from pbnn_core.runs._profile import device_named
 from tools import notebooks, store
 from tools.options import Chapter, Options, Refused
 
+_MAX_CHAPTERS_AT_ONCE = 4  # each takes up to a gigabyte
 _MAX_JOBS_PER_GPU = 8
 _GPU_BYTES_PER_JOB = 2 * 2**30  # a process's CUDA context, and the book's largest model
 
@@ -38,6 +39,13 @@ def jobs(options: Options, profile: str, device: str) -> int:
         return int(joblib.cpu_count())
     free, _ = torch.cuda.mem_get_info(torch.device(device).index)
     return max(1, min(int(joblib.cpu_count()), _MAX_JOBS_PER_GPU, free // _GPU_BYTES_PER_JOB - 1))
+
+
+def chapters_at_once(options: Options, profile: str, device: str) -> int:
+    """A quick chapter's sweeps are too small to share out, so whole chapters use the cores."""
+    if options.jobs or (profile, device) != ("quick", "cpu"):
+        return 1
+    return min(int(joblib.cpu_count()), len(options.chapters), _MAX_CHAPTERS_AT_ONCE)
 
 
 def published_seconds(chapter: Chapter) -> int:

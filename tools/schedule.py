@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from pathlib import Path
 
+import joblib
+
 from pbnn_core import datasets
 from pbnn_core._files import check_writable
 from pbnn_core.runs._fingerprint import package_hash
@@ -79,19 +81,30 @@ def run_chapters(
         print(machine.expected_time(list(wanted), finished.profile, finished.device, jobs))
         if finished.command == "publish" and not options.fresh:
             print("Stored results that are up to date take none of that time.")
-    for position, (chapter, load_errors) in enumerate(_as_data_arrive(wanted), start=1):
+
+    def attempt(
+        position: int, chapter: Chapter, load_errors: list[BaseException]
+    ) -> tuple[Chapter, Notebook | str]:
+        """The executed chapter, or the cause of its failure."""
         print(f"[{position}/{len(wanted)}] {chapter.name} ({finished.profile})", flush=True)
         began = time.monotonic()
         try:
             if load_errors:
                 raise Refused(f"{chapter.name} needs data: {load_errors[0]}")
-            done[chapter] = finished.run(chapter, work)
-            print(f"      done in {machine.duration(time.monotonic() - began)}", flush=True)
+            notebook = finished.run(chapter, work)
         except Interrupted:
             raise
         except Refused as error:
-            failed[chapter] = str(error)
             print(error, file=sys.stderr, flush=True)
+            return chapter, str(error)
+        print(f"      {chapter.name} took {machine.duration(time.monotonic() - began)}", flush=True)
+        return chapter, notebook
+
+    at_once = machine.chapters_at_once(options, finished.profile, finished.device)
+    ready = enumerate(_as_data_arrive(wanted), start=1)
+    attempts = (joblib.delayed(attempt)(position, *each) for position, each in ready)
+    for chapter, outcome in joblib.Parallel(at_once, batch_size=1)(attempts):
+        (failed if isinstance(outcome, str) else done)[chapter] = outcome
     return done, failed
 
 

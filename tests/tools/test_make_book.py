@@ -86,6 +86,23 @@ def test_it_goes_on_after_ctrl_c_and_after_a_kill(tmp_path):
     assert executed() == ["01_a", "02_b", "02_b", "02_b", "03_c"]
 
 
+@pytest.mark.skipif(machine.joblib.cpu_count() < 2, reason="needs two cores")
+def test_quick_chapters_run_side_by_side_and_stop_together(tmp_path):
+    wait = "import time\nwhile True:\n    print('tick', file=open({!r}, 'a'))\n    time.sleep(0.05)"
+    wait = wait.format(str(tmp_path / "log"))
+    executed = book(tmp_path, {"01_a": (wait, ""), "02_b": (wait, "")})
+    (tmp_path / "log").touch()
+    process = start(tmp_path, "book", JOBS="")
+    while not {"01_a", "02_b"} <= set(executed()) and process.poll() is None:
+        time.sleep(0.1)
+    process.send_signal(signal.SIGINT)
+    log = process.communicate()[0]
+    assert process.returncode == 1 and "goes on from here" in log and "Traceback" not in log
+    ticks = len(executed())
+    time.sleep(0.5)
+    assert len(executed()) == ticks
+
+
 def test_a_kept_chapter_is_only_for_the_same_code_and_settings(tmp_path, monkeypatch, capsys):
     def finished(profile="full", device="cpu", **options):
         return schedule.FinishedChapters("book", Options([chapter], **options), profile, device)
