@@ -82,7 +82,7 @@ def test_a_linear_network_reaches_the_exact_posterior_of_a_linear_prior(implicit
 @pytest.mark.parametrize("implicit", [False, True])
 @pytest.mark.parametrize("samples", [4, 30])  # fewer than the six inputs, and more
 def test_a_fitted_gaussian_has_the_gradient_of_the_closed_form_kl(implicit, samples):
-    x, drawn = torch.randn(6, 1), 1 + torch.randn(samples, 6)
+    x, drawn = torch.randn(6, 1), 1 + torch.randn(80, 6)
     values, gp = torch.randn(2, samples, 6, requires_grad=True), pb.GaussianProcess(RBF())
     prior = (lambda x, count: drawn) if implicit else gp
     objective = pb.FunctionalELBO(prior, measure=(0, 1), noise_std=0.3, estimator="gaussian")
@@ -103,6 +103,28 @@ def test_a_posterior_that_is_its_implicit_prior_is_hardly_pushed_with_few_sample
     objective = pb.FunctionalELBO(lambda x, count: torch.randn(count, size), measure=(0, 1))
     objective.kl(std * torch.randn(20, size + 1, size), torch.rand(size, 1), None).mean().backward()
     assert abs(std.grad) < 0.15 * size
+
+
+@pytest.mark.parametrize("estimator", [None, "gaussian"])
+@pytest.mark.parametrize("std", [0.2, 1.0, 2.0])
+def test_an_implicit_prior_pulls_a_narrow_or_a_wide_posterior_as_its_density_does(estimator, std):
+    """Less the entropy's, the KL's slope in the log of q's std is size * std ** 2."""
+    log_std, size = torch.tensor(std).log().requires_grad_(), 30
+    objective = pb.FunctionalELBO(
+        lambda x, count: torch.randn(count, size),
+        measure=(0, 1),
+        noise_std=1e-4,
+        estimator=estimator,
+    )
+    for _ in range(8):
+        objective.kl(log_std.exp() * torch.randn(60, size), torch.rand(size, 1), None).backward()
+    assert 0.8 < (log_std.grad / 8 + size) / (size * std**2) < 1.2
+
+
+def test_a_fit_names_a_singular_covariance():
+    gp = pb.GaussianProcess(RBF(), noise_std=1e-12, learn_noise=False)
+    with pytest.raises(FloatingPointError, match="singular"):
+        gp.fit(torch.zeros(5, 1), torch.randn(5), steps=3)
 
 
 def test_an_implicit_prior_needs_no_noise():

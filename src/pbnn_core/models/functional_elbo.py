@@ -131,6 +131,8 @@ class FunctionalELBO:
         count, size = f.shape[-2:]
         if isinstance(estimator, scores.Whitened | None):
             count = max(count, fewest_prior_samples(size))
+        elif isinstance(estimator, str):  # the covariance's inverse is then at most 12% too large
+            count = max(count, 10 * (size + 2))
         drawn = _checks.returned("prior", self.prior(inputs, count), (count, size)).to(f)
         if isinstance(estimator, str):
             drawn = drawn.detach().double()

@@ -14,6 +14,7 @@ from pbnn_core.models.likelihoods import GaussianLikelihood
 from pbnn_core.models.predictive import Predictive
 
 _LEAST_NOISE = 1e-3  # in stds of y: it keeps the covariance invertible
+_SINGULAR = "the covariance is singular; standardise the data, or add noise"
 
 
 class GaussianProcess(nn.Module):
@@ -62,12 +63,15 @@ class GaussianProcess(nn.Module):
         steps, (x, y) = _checks.count("steps", steps), self._data(x, y)
         optimizer = torch.optim.Adam(self.parameters(), _checks.positive("lr", lr))
         least = (_LEAST_NOISE * y.square().mean().sqrt()).clamp_min(1e-8).log()
+        failed, identity = y.new_zeros((), dtype=torch.bool), torch.ones_like(y).diag()
         with torch.enable_grad(), _progress.bar(steps, "GP", show=progress) as bar:
             for step in range(steps):
                 optimizer.param_groups[0]["lr"] = lr * min(1, 2 * (1 - step / steps))
                 # The loss's gradient in K takes one inverse; autograd would take several.
                 K = self.noisy_covariance(x)
-                L = cholesky(K.detach())
+                L, info = torch.linalg.cholesky_ex(K.detach())
+                failed |= info > 0  # read after the loop, so that no step waits for a GPU
+                L = torch.where(failed, identity, L)
                 alpha = torch.cholesky_solve(y[:, None], L)[:, 0]
                 K.backward((torch.cholesky_inverse(L) - alpha.outer(alpha)) / 2)
                 optimizer.step()
@@ -75,6 +79,8 @@ class GaussianProcess(nn.Module):
                 if self.log_noise.requires_grad:
                     self.log_noise.data.clamp_(min=least)
                 bar.update()
+        if failed:
+            raise FloatingPointError(_SINGULAR)
         return self
 
     @torch.no_grad()
@@ -128,5 +134,5 @@ def conditional(L: Tensor, y: Tensor, K_cross: Tensor, K_new: Tensor) -> tuple[T
 def cholesky(covariance: Tensor) -> Tensor:
     root, failed = torch.linalg.cholesky_ex(covariance)
     if failed.any():
-        raise FloatingPointError("the covariance is singular; standardise the data, or add noise")
+        raise FloatingPointError(_SINGULAR)
     return root

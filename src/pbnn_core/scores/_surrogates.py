@@ -22,7 +22,9 @@ class Whitened(ScoreEstimator):
     it sees only the volume within their span.
 
     Args:
-        estimator: By default a weakly regularised :class:`Stein`. It is copied.
+        estimator: By default a weakly regularised :class:`Stein`, which suits ``at_samples()``.
+            For the score at other points, pass a smoother one, such as ``Stein(ridge=1)``. It is
+            copied.
 
     Example:
         >>> x = torch.rand(100, 2, generator=torch.Generator().manual_seed(0))
@@ -57,6 +59,22 @@ class Whitened(ScoreEstimator):
 
     def _corrected(self, s: Tensor, z: Tensor) -> Tensor:
         return (s + self._shift + z @ self._slope) @ self._whitening.mT
+
+
+class _PriorScore(Whitened):
+    """For points other than the samples, which may be far more concentrated, as a posterior's are.
+
+    In many dimensions the centre is nearer to every sample than they are to each other, and
+    :class:`Whitened`'s narrow kernel would pull ten times too hard there.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(Stein(ridge=1))
+
+    def _score(self, z: Tensor) -> Tensor:
+        # The inverse of a sample covariance is too large on average, by M / (M - rank - 2).
+        rank = self._whitening.any(-2, keepdim=True).sum(-1, keepdim=True)
+        return super()._score(z) * (1 - (rank + 2).double() / self._samples.shape[-2])
 
 
 def fitted_copy(estimator: ScoreEstimator | None, samples: Tensor) -> ScoreEstimator:
@@ -116,7 +134,8 @@ def kl_surrogate(
         prior_samples: Samples of p, ``[..., N, d]``, in place of ``log_prob``. No gradient reaches
             them. They should cover ``x``: elsewhere p's score is a guess. With :class:`Whitened`,
             N must be at least 3 d + 10.
-        estimator: As for :func:`entropy_surrogate`.
+        estimator: As for :func:`entropy_surrogate`. For p's samples the default takes a wider
+            kernel, which stays accurate where q is narrower or wider than p.
 
     Example:
         >>> mean = torch.tensor(3.0, requires_grad=True)
@@ -143,7 +162,8 @@ def kl_surrogate(
                 f"prior_samples must have at least {fewest} rows for its {x.shape[-1]} columns, "
                 f"got {prior_samples.shape[-2]}; draw more samples, or pass estimator=Gaussian()"
             )
-        log_p = (fitted_copy(estimator, prior_samples)(x.detach()) * x).sum(-1)
+        prior_score = fitted_copy(_PriorScore() if estimator is None else estimator, prior_samples)
+        log_p = (prior_score(x.detach()) * x).sum(-1)
     else:
         raise ValueError("pass exactly one of log_prob and prior_samples")
     return -log_p.mean(-1) - entropy_surrogate(x, estimator=estimator)
