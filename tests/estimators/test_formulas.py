@@ -105,6 +105,33 @@ def test_rodeo_is_its_formula(operator, count):
     assert_close(ours, total / count)
 
 
+@pytest.mark.parametrize("hard", [False, True])
+@pytest.mark.parametrize("kind", p.LOGITS)
+def test_gumbel_softmax_is_the_pathwise_gradient_of_one_draw_of_noise(kind, hard):
+    logits, q, f = p.problem(kind, (4,))
+    u = torch.rand(2, *logits.shape, generator=torch.Generator().manual_seed(0))
+    if kind == "bits":
+        soft = ((logits - u.logit()) / 0.7).sigmoid()
+        rounded = soft.round()
+    else:
+        soft = ((logits - (-u.log()).log()) / 0.7).softmax(-1)
+        rounded = (soft == soft.amax(-1, keepdim=True)).double()
+    expected = f(soft + hard * (rounded - soft).detach()).mean(0)
+    estimator = e.GumbelSoftmax(2, temperature=0.7, hard=hard)
+    found = estimator(f, q(logits), generator=torch.Generator().manual_seed(0))
+    assert_close(found, expected)
+    assert_close(*(torch.autograd.grad(value.sum(), logits) for value in (found, expected)))
+
+
+@pytest.mark.parametrize("kind", p.LOGITS)
+def test_gumbel_softmax_given_its_samples_has_the_same_mean(kind):
+    logits, q, f = p.problem(kind, (50_000,))
+    estimator = e.GumbelSoftmax()
+    given = p.gradient(estimator, f, q, logits, draws=q(logits).sample((1,)))
+    gap = given - p.gradient(estimator, f, q, logits)
+    assert (gap.mean(0).abs() <= 5 * gap.std(0) / len(gap) ** 0.5).all()
+
+
 @pytest.mark.parametrize("count", [2, 3])
 def test_the_gap_between_rloo_and_r_star(count):
     logits, q, f = p.problem("bits")

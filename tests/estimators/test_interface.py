@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import pbnn_core as pb
 from pbnn_core import estimators as e
 from tests.estimators import problems as p
+from tests.pretend_gpu import pretend_gpu
 
 each = pytest.mark.parametrize("name", p.EVERY)
 each_adaptive = pytest.mark.parametrize("name", p.ADAPTIVE)
@@ -75,6 +76,30 @@ def test_a_step_stays_on_its_device_and_never_waits(name):
     for _ in range(2):
         model.elbo(torch.ones(5, 6, device="meta"), estimator).mean().backward()
     assert all(tensor.is_meta for tensor in [*estimator.buffers(), model.encoder[0].weight.grad])
+
+
+@each
+@pytest.mark.parametrize("likelihood", ["bernoulli", "gaussian"])
+def test_a_training_step_neither_copies_from_the_host_nor_waits(name, likelihood):
+    with pretend_gpu() as device:
+        model = pb.BinaryVAE(6, latents=3, hidden=[4], likelihood=likelihood).to(device)
+        estimator, data = p.EVERY[name](2), torch.ones(5, 6, device=device)
+        optimizer = torch.optim.Adam(model.parameters(), fused=True)
+        for mode in ("default", "error"):  # the first step moves the estimator's state
+            torch.cuda.set_sync_debug_mode(mode)
+            model.elbo(data, estimator).mean().backward()
+            optimizer.step()
+
+
+@pytest.mark.parametrize("name", [name for name in p.EVERY if name not in p.FOR_BITS])
+def test_classes_do_not_wait_unless_torch_validates_them(name, monkeypatch):
+    monkeypatch.setattr(distributions.Distribution, "_validate_args", False)
+    with pretend_gpu() as device:
+        logits, estimator = torch.zeros(4, 2, 3, device=device).requires_grad_(), p.EVERY[name](2)
+        for mode in ("default", "error"):
+            torch.cuda.set_sync_debug_mode(mode)
+            dice = distributions.OneHotCategorical(logits=logits)
+            estimator(lambda x: x[..., 0].sum(-1).sin(), dice).sum().backward()
 
 
 @pytest.mark.gpu

@@ -7,9 +7,9 @@ from pbnn_core import _checks
 from pbnn_core.estimators._base import Draws, Estimator
 
 
-def next_moments(moments: Tensor, values: list[Tensor], decay: float) -> Tensor:
+def next_moments(moments: Tensor, values: Tensor, decay: float) -> Tensor:
     """Exponential moving averages from 0. Entry 0 is that of 1, which corrects the others' bias."""
-    return moments.lerp(torch.stack([moments.new_ones(()), *values]).to(moments), 1 - decay)
+    return moments.lerp(torch.cat([moments.new_ones(1), values]), 1 - decay)
 
 
 def moving_means(moments: Tensor) -> Tensor:
@@ -17,20 +17,14 @@ def moving_means(moments: Tensor) -> Tensor:
     return moments[1:] * reciprocal(moments[0])
 
 
-def relative_weights(draws: Draws) -> Tensor:
-    """How much each element's variance counts: the squared weights, with a sum of 1."""
-    squares = draws.weights.double().square()
-    return squares / squares.sum()
-
-
-def weighted_mean(draws: Draws, values: Tensor) -> Tensor:
-    """Of ``[..., *batch]``, in float64."""
-    weights = relative_weights(draws).flatten()
-    return (values.double().reshape(-1, len(weights)) @ weights).mean()
+def weighted_means(draws: Draws, values: Tensor) -> Tensor:
+    """``[n]`` of them, from ``[n, samples, *batch]``, in float64."""
+    return (values * draws.importance).flatten(1).sum(1) / values.shape[1]
 
 
 def reciprocal(scale: Tensor) -> Tensor:
-    return torch.where(scale > 0, 1 / scale, 0)
+    """Or 0, where there is no scale yet."""
+    return scale.reciprocal().nan_to_num_(0, 0, 0)
 
 
 class LearnedControlVariate(Estimator):
@@ -48,18 +42,18 @@ class LearnedControlVariate(Estimator):
         self.register_buffer("steps", self.theta.new_zeros(()))
         self.register_buffer("moments", self.theta.new_zeros(1 + moments))
 
-    def _adapt(self, draws: Draws, theta: Tensor, G: Tensor, tracked: list[Tensor]) -> None:
+    def _adapt(self, draws: Draws, theta: Tensor, G: Tensor, tracked: Tensor) -> None:
         """One Adam step on the mean square of the estimate ``G``, whose mean ``theta`` cannot
-        change, and one step of the moving averages of ``tracked``, each ``[..., *batch]``."""
-        cotangent = G.detach() * draws.q.broadcast(relative_weights(draws).to(G.dtype))
+        change, and one step of the moving averages of ``tracked``, ``[n, samples, *batch]``."""
+        cotangent = G.detach() * draws.q.broadcast(draws.importance.to(G.dtype))
         size = cotangent.abs().max()  # taken out and put back, lest float32 overflow or underflow
         (slope,) = torch.autograd.grad(G, theta, cotangent * reciprocal(size))
         slope, steps = slope.double() * size, self.steps + 1
         first, second = self.adam[0].lerp(slope, 0.1), self.adam[1].lerp(slope.square(), 0.001)
-        move = first / (1 - 0.9**steps) * reciprocal((second / (1 - 0.999**steps)).sqrt())
+        rate = self.lr * (1 - 0.999**steps).sqrt() / (1 - 0.9**steps)
         self.update(
-            theta=self.theta - self.lr * move,
+            theta=self.theta.addcmul(first * rate, reciprocal(second.sqrt()), value=-1),
             adam=torch.stack([first, second]),
             steps=steps,
-            moments=next_moments(self.moments, [weighted_mean(draws, v) for v in tracked], 0.99),
+            moments=next_moments(self.moments, weighted_means(draws, tracked), 0.99),
         )

@@ -62,6 +62,12 @@ class Draws:
         """The gradient of each sample's log-probability in the logits, ``x - mean``."""
         return self.x - self.q.mean
 
+    @cached_property
+    def importance(self) -> Tensor:
+        """How much each element's variance counts: the squared weights, with a sum of 1."""
+        squares = self.weights.double().square()
+        return squares / squares.sum()
+
     def reinforce(self, signal: Tensor) -> Tensor:
         """The mean over samples of ``signal``, ``[K, *batch]``, times the score."""
         return (self.q.broadcast(signal / len(signal)) * self.score).sum(0)
@@ -139,12 +145,14 @@ class Estimator(nn.Module):
         """The estimate of the gradient in the logits, shaped like them. Runs in ``backward``."""
         raise NotImplementedError(f"{type(self).__name__} must define gradient(self, draws)")
 
+    @torch.no_grad()
     def update(self, **values: Tensor) -> None:
         """Set these buffers, unless any value is not finite. It does not wait for the device."""
-        finite = reduce(torch.logical_and, (value.isfinite().all() for value in values.values()))
+        spoilt = reduce(torch.add, ((value - value).sum() for value in values.values())).isnan()
+        may_be_spoilt = _may_hold(spoilt)
         for name, value in values.items():
             buffer = self.get_buffer(name)
-            buffer.copy_(torch.where(finite, value.detach(), buffer))
+            buffer.copy_(buffer.where(spoilt, value) if may_be_spoilt else value)
 
     def _estimate(
         self, f: Function, distribution: Distribution, generator: Generator | None, x: Tensor | None
@@ -154,10 +162,11 @@ class Estimator(nn.Module):
         if self._bernoulli_only and q.one_hot:
             raise TypeError(f"{name} is for Bernoulli variables only; use RLOO, DoubleCV or RODEO")
         f = q.on_flattened(f)
+        is_given = x is not None
         x = self._draw(q, generator) if x is None else q.checked("draws", x, self.samples)
         draws = Draws(q, x, self._snapshot(x.device), self.training)
         draws.distribution, draws.generator = distribution, generator
-        x = self._inputs(draws).to(q.attached.dtype)
+        x = self._inputs(draws, is_given).to(q.attached.dtype)
         if not (torch.is_grad_enabled() and q.attached.requires_grad):
             return evaluate(f, x, q.batch_shape).mean(0)
         self._prepare(draws, f)
@@ -173,17 +182,22 @@ class Estimator(nn.Module):
     def _backward(self, draws: Draws, weights: Tensor, grad_x: Tensor) -> Tensor:
         draws.weights = weights.to(draws.returned.dtype)
         w, unused = draws.q.broadcast(draws.weights), weights == 0  # in padding, f may be NaN
-        draws.values, unused = draws.returned.masked_fill(unused, 0), draws.q.broadcast(unused)
+        has_padding = _may_hold(unused)
+
+        def cleared(values: Tensor) -> Tensor:
+            return values.masked_fill_(draws.q.broadcast(unused), 0) if has_padding else values
+
+        draws.values = draws.returned.masked_fill(unused, 0)
         if self.needs_gradient:
-            draws.gradients = (grad_x / (w / self.samples)).masked_fill_(unused, 0)
+            draws.gradients = cleared(grad_x / (w / self.samples))
         G, draws.adapt = self.gradient(draws), False
         _checks.returned(f"{type(self).__name__}.gradient", G, draws.q.logits.shape)
-        return (G * w).masked_fill_(unused, 0)
+        return cleared(G * w)
 
     def _draw(self, q: Discrete, generator: Generator | None) -> Tensor:
         return q.outcome(q.uniform(self.samples, generator))
 
-    def _inputs(self, draws: Draws) -> Tensor:
+    def _inputs(self, draws: Draws, is_given: bool) -> Tensor:
         return draws.x
 
     def _prepare(self, draws: Draws, f: Function) -> None:
@@ -247,6 +261,11 @@ def _depends_on(output: Tensor, source: torch.autograd.graph.Node) -> bool:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
     return source in seen
+
+
+def _may_hold(condition: Tensor) -> bool:
+    """Whether it may be true anywhere. We look only on a CPU, where that takes no wait."""
+    return not condition.is_cpu or bool(condition.any())
 
 
 def drawing_from(generator: Generator | None) -> contextlib.AbstractContextManager[None]:

@@ -50,14 +50,17 @@ class Discrete:
 
     def digits(self, x: Tensor) -> Tensor:
         """The value of each variable, ``[..., d]``. Given logits, it is the mode's."""
-        return x.argmax(-1) if self.one_hot else x > 0
+        return x.max(-1).indices if self.one_hot else x > 0
 
     def encode(self, digits: Tensor) -> Tensor:
-        if self.one_hot:
-            digits = digits[..., None] == torch.arange(self.classes, device=digits.device)
-        return digits.to(self.logits.dtype)
+        if not self.one_hot:
+            return digits.to(self.logits.dtype)
+        return self.logits.new_zeros(*digits.shape, self.classes).scatter_(-1, digits[..., None], 1)
 
     def to_probs(self, logits: Tensor) -> Tensor:
+        if self.one_hot and self.classes < 16 and logits.is_cpu:  # where torch's is far slower
+            odds = (logits - logits.detach().amax(-1, keepdim=True)).exp_()
+            return odds / odds.sum(-1, keepdim=True)
         return logits.softmax(-1) if self.one_hot else logits.sigmoid()
 
     @cached_property
@@ -80,12 +83,14 @@ class Discrete:
     def uniform(self, count: int, generator: torch.Generator | None) -> Tensor:
         return self.logits.new_empty(count, *self.logits.shape).uniform_(generator=generator)
 
+    def perturbed(self, u: Tensor) -> Tensor:
+        """The logits plus logistic or Gumbel noise, which round to the :meth:`outcome`."""
+        u = u.clamp_min(torch.finfo(u.dtype).tiny)
+        return self.logits - (u.log_().neg_().log_() if self.one_hot else u.logit_())
+
     def outcome(self, u: Tensor) -> Tensor:
         """The sample that these uniform numbers give."""
-        if not self.one_hot:
-            return self.encode(u < self.mean)
-        minus_gumbel = u.clamp_min(torch.finfo(self.logits.dtype).tiny).log_().neg_().log_()
-        return self.encode((self.logits - minus_gumbel).argmax(-1))
+        return self.encode(self.digits(self.perturbed(u)) if self.one_hot else u < self.mean)
 
     def conditional(self, x: Tensor) -> Tensor:
         """The chance that drawing a variable afresh flips it, or moves it to each other class."""
@@ -141,4 +146,7 @@ def as_discrete(distribution: Any, needed_by: str) -> Discrete:
             f"the logits must have shape [*batch, d{', classes' if one_hot else ''}] and not be "
             f"empty, got {tuple(logits.shape)}; one variable is d = 1"
         )
-    return Discrete(logits, one_hot, event_dims)
+    q = Discrete(logits, one_hot, event_dims)
+    if one_hot and logits.dtype == q.logits.dtype:  # the softmax is slow, and torch has kept it
+        q.mean = q.flattened(unwrapped(distribution).probs.detach())
+    return q

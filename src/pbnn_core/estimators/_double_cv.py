@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pbnn_core import _checks
-from pbnn_core.estimators._adaptation import next_moments, reciprocal, relative_weights
+from pbnn_core.estimators._adaptation import next_moments, reciprocal
 from pbnn_core.estimators._base import Draws, Estimator, Function, evaluate, others_mean
 
 
@@ -81,7 +81,7 @@ class DoubleCV(Estimator):
         D.sub_(q.jacobian(slopes.sum(0)), alpha=1 / len(slopes))
         if draws.adapt and self._fixed is None:
             D64 = D.double()
-            weighted = (D64 * q.broadcast(relative_weights(draws))).flatten()
-            products = [weighted @ R_f.double().flatten(), weighted @ D64.flatten()]
+            weighted = (D64 * q.broadcast(draws.importance)).flatten()
+            products = torch.stack([weighted @ R_f.double().flatten(), weighted @ D64.flatten()])
             self.update(moments=next_moments(self.moments, products, self.decay))
         return R_f.addcmul_(D, self._alpha(draws.state["moments"]).to(D.dtype))

@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 from torch.distributions import Bernoulli, Distribution, Independent, OneHotCategorical
 
 from pbnn_core import _checks
-from pbnn_core.estimators._adaptation import moving_means, next_moments, weighted_mean
+from pbnn_core.estimators._adaptation import moving_means, next_moments, weighted_means
 from pbnn_core.estimators._base import SHAPE_ADVICE, Draws, Estimator, drawing_from
 from pbnn_core.estimators._discrete import Discrete, Function, checked_shape, unwrapped
 from pbnn_core.estimators._support import support_moves
@@ -102,7 +102,8 @@ class Reinforce(_ForAnyDistribution):
     def _prepare(self, draws: Draws, f: Function) -> None:
         q, b = draws.q, self.baseline
         if isinstance(b, str):
-            (b,) = moving_means(self.moments)
+            draws.saved = moving_means(self.moments)[0].to(q.logits)
+            return
         b = b(draws.distribution) if callable(b) else b
         b = b if isinstance(b, Tensor) else q.logits.new_full((), b)
         try:
@@ -113,8 +114,8 @@ class Reinforce(_ForAnyDistribution):
 
     def gradient(self, draws: Draws) -> Tensor:
         if draws.adapt and isinstance(self.baseline, str):
-            mean = weighted_mean(draws, draws.values)
-            self.update(moments=next_moments(self.moments, [mean], self.decay))
+            mean = weighted_means(draws, draws.values[None])
+            self.update(moments=next_moments(self.moments, mean, self.decay))
         return draws.reinforce(draws.values - draws.saved)
 
 

@@ -4,12 +4,13 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.nn import functional
 
 from pbnn_core import _checks, _random
 from pbnn_core.estimators._adaptation import LearnedControlVariate, moving_means
 from pbnn_core.estimators._base import Draws, Estimator, Function, evaluate
+from pbnn_core.estimators._discrete import Discrete
 
 _MAX_LOGIT = 1e9  # stands for an infinite logit where 0 * inf would spoil a derivative
 
@@ -24,7 +25,8 @@ def noisy_logits(draws: Draws, logits: Tensor) -> Tensor:
     # The largest of the noisy logits is a Gumbel draw, and the rest are truncated at it.
     minus_gumbel = u.log_().neg_().log_()
     first = (minus_gumbel * x).sum(-1, keepdim=True)
-    return -torch.where(x > 0, first, torch.logaddexp(minus_gumbel - logits.log_softmax(-1), first))
+    log_mean = logits - logits.logsumexp(-1, keepdim=True)
+    return -torch.where(x > 0, first, torch.logaddexp(minus_gumbel - log_mean, first))
 
 
 class StraightThrough(Estimator):
@@ -92,15 +94,22 @@ class GumbelSoftmax(Estimator):
         super().__init__(samples)
         self.temperature, self.hard = _checks.positive("temperature", temperature), hard
 
-    def _inputs(self, draws: Draws) -> Tensor:
+    def _draw(self, q: Discrete, generator: Generator | None) -> Tensor:
+        """The noisy logits, in place of the samples that they round to."""
+        return q.perturbed(q.uniform(self.samples, generator))
+
+    def _inputs(self, draws: Draws, is_given: bool) -> Tensor:
         q, temperature = draws.q, _checks.positive("temperature", self.temperature)
-        relaxed = q.to_probs(noisy_logits(draws, q.logits) / temperature)
+        z = noisy_logits(draws, q.logits) if is_given else draws.x
+        relaxed = q.to_probs(z / temperature)
         draws.saved = relaxed, temperature
+        if not is_given:
+            draws.x = q.encode(q.digits(z)) if self.hard else relaxed
         return draws.x if self.hard else relaxed
 
     def gradient(self, draws: Draws) -> Tensor:
         relaxed, temperature = draws.saved
-        return draws.q.jacobian(draws.gradients, relaxed).mean(0) / temperature
+        return draws.q.jacobian(draws.gradients, relaxed).sum(0) / (self.samples * temperature)
 
 
 class RELAX(LearnedControlVariate):
@@ -196,5 +205,6 @@ class RELAX(LearnedControlVariate):
         with torch.set_grad_enabled(draws.adapt):
             G = draws.reinforce(draws.values) + offset
         if draws.adapt:
-            self._adapt(draws, theta, G, tracked=[draws.values, draws.values.double().square()])
+            values = draws.values.double()
+            self._adapt(draws, theta, G, torch.stack([values, values.square()]))
         return G.detach()

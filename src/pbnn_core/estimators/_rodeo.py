@@ -76,8 +76,9 @@ class RODEO(LearnedControlVariate):
             control = Ah_star_s.mean(0) - draws.reinforce(others_mean(Ah))
             G = draws.rloo(f) + scale.to(f.dtype) / (len(x) - 1) * control
         if draws.adapt:
-            squares = [v.double().square() for v in (f, f - others_mean(f), changes[..., 0])]
-            self._adapt(draws, theta, G, tracked=[f, *squares])
+            squares = torch.stack([f, f - others_mean(f)]).double().square()
+            of_changes = changes[..., 0].double().square().mean(-1)
+            self._adapt(draws, theta, G, torch.stack([f.double(), *squares, of_changes]))
         return G.detach()
 
 
