@@ -27,36 +27,54 @@ def same(first, second, **tolerance):
     assert_close(first.state_dict(), second.state_dict(), **(tolerance or {"atol": 0, "rtol": 0}))
 
 
+class Ignoring(pb.GaussianLikelihood):
+    ignore_index = 2
+
+
 @given(
     hidden=st.lists(st.integers(1, 5), max_size=3),
-    activation=st.sampled_from(["rbf", "relu", "tanh"]),
+    activation=st.sampled_from(["rbf", "relu", "tanh", "gelu"]),
     fractions=st.lists(st.sampled_from([0, 0.4, 1]), min_size=1, max_size=5),
     outputs=st.integers(1, 2),
     samples=st.sampled_from([1, 4, 7]),
     block=st.sampled_from([1, 300, 2**17]),
-    std=st.sampled_from([None, 0.3]),
+    noise=st.sampled_from(["learned", "for each output", "given", "with ignored targets"]),
     weighted=st.booleans(),
-    kl=st.sampled_from(["sampled", "closed"]),
+    penalty=st.sampled_from(["sampled", "closed", "laplace", "mixture"]),
+    decay=st.sampled_from([0, 0.8]),
     centre=st.sampled_from(["zero", "start"]),
 )
 def test_the_cache_blocked_objective_equals_autograd(
-    hidden, activation, fractions, outputs, samples, block, std, weighted, kl, centre
+    hidden, activation, fractions, outputs, samples, block, noise, weighted, penalty, decay, centre
 ):
+    likelihood = {
+        "learned": pb.GaussianLikelihood(),
+        "for each output": pb.GaussianLikelihood(outputs=outputs),
+        "given": pb.GaussianLikelihood(0.3),
+        "with ignored targets": Ignoring(),
+    }[noise]
+    family = {
+        "sampled": {"kl": "sampled"},
+        "closed": {},
+        "laplace": {"inference": "laplace", "likelihood": pb.GaussianLikelihood(0.3)},
+        "mixture": {"prior": pb.ScaleMixturePrior()},
+    }[penalty]
+    usual = {"likelihood": likelihood, "prior": pb.GaussianPrior(0.7), "inference": "mean_field"}
     fast = pb.PartialBayes(
         lambda: pb.mlp(2, *hidden, outputs, activation=activation),
         fraction=fractions,
-        likelihood=pb.GaussianLikelihood(std),
         initial_std=0.2,
-        inference="mean_field",
-        kl=kl,
-        prior=pb.GaussianPrior(0.7),
+        weight_decay=decay,
         prior_center=centre,
         seed=0,
+        **usual | family,
     ).double()
     plain = copy.deepcopy(fast)
     x, y = torch.randn(15, 2), torch.randn(15, outputs)
+    y[::4, 0] = Ignoring.ignore_index
     weights = torch.rand(len(fractions), 15) if weighted else None
     options = {"steps": 4, "samples": samples, "batch_size": 9, "weights": weights, "seed": 1}
+    options["condition"] = False
     assert fused_mlp.serves(fast, x)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fused_mlp, "_BLOCK", block)
@@ -65,6 +83,20 @@ def test_the_cache_blocked_objective_equals_autograd(
     assert_close(one.terms, other.terms)
     assert_close(one.state["adam"], other.state["adam"])  # Adam's steps hide a gradient's scale
     same(fast, plain, atol=1e-7, rtol=1e-7)
+
+
+@pytest.mark.parametrize("activation", ["rbf", "relu", "tanh", "gelu"])
+@pytest.mark.parametrize("rows", [30, 300])  # NumPy's products, and torch's
+def test_it_does_in_float32_too_where_other_kernels_run(activation, rows):
+    fast = pb.PartialBayes(
+        lambda: pb.mlp(40, 30, 30, 2, activation=activation), members=2, inference="mean_field"
+    )
+    plain, x, y = copy.deepcopy(fast), torch.randn(2, rows, 40), torch.randn(2, rows, 2)
+    options = {"steps": 1, "samples": 3, "per_member": True, "seed": 1}
+    one = pb.fit(fast, x, y, **options)
+    other = pb.fit(plain, x, y, objective=pb.PartialBayes.loss_terms, **options)
+    assert_close(one.terms, other.terms, rtol=1e-5, atol=0)
+    assert_close(one.state["adam"], other.state["adam"], rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("activation", ["rbf", "gelu"])

@@ -4,8 +4,8 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,6 +35,7 @@ class LogPosterior:
         self.data, self.chains, self.seed = data, chains, seed
         used = torch.arange(max(layout.counts)) < torch.tensor(layout.counts)[:, None]
         self._shape, self._places = used.shape, used.flatten().nonzero()[:, 0].to(layout.index)
+        self._is_padded = len(set(layout.counts)) > 1
         self._centre = -layout.from_center(torch.zeros_like(inclusion))
         self._unit = self._padded(inclusion.rsqrt().expand(chains, -1), fill=1)
         self._is_one_batch = isinstance(data, TensorBatches) and data.batch_size == data.size
@@ -46,11 +47,14 @@ class LogPosterior:
         return self._padded(weights - self._centre)
 
     def weights(self, positions: Tensor) -> Tensor:
-        return self._centre + positions.reshape(-1, self._shape.numel())[:, self._places]
+        padded = positions.reshape(-1, self._shape.numel())
+        return self._centre + (padded[:, self._places] if self._is_padded else padded)
 
     def _padded(self, values: Tensor, fill: float = 0) -> Tensor:
-        padded = values.new_full((len(values), self._shape.numel()), fill)
-        return padded.index_copy(1, self._places, values).view(-1, self._shape[1])
+        if self._is_padded:
+            padded = values.new_full((len(values), self._shape.numel()), fill)
+            values = padded.index_copy(1, self._places, values)
+        return values.reshape(-1, self._shape[1])
 
     def __call__(self, positions: Tensor) -> Tensor:
         log_prob = self.model.prior.log_prob(positions / self._unit).view(len(positions), -1).sum(1)
@@ -77,16 +81,16 @@ class LogPosterior:
             batch and type(model.prior) is GaussianPrior and _fused_mlp.serves(model, batch[0])
         ):
             return None
-        squared_error = _fused_mlp.SquaredError(model, self.data, self.chains)
-        table = model.weight_layout.loc
-        std: Any = model.likelihood.std
-        variances = std**2 * torch.ones_like(model.weight_layout.loc[:, :1])
-        noise_precision = 1 / variances[model.weight_posterior.member, 0]
-        prior_precision = (model.prior.std * self._unit) ** -2
+        fused = _fused_mlp.FusedMLP(model, self.chains, self.data.size, self.data.per_member)
+        fused.load(batch)
+        fused.weigh(-1)
+        table, slopes = model.weight_layout.loc.numpy(), torch.from_numpy(fused.in_draws)
+        stiffness = -((model.prior.std * self._unit) ** -2)
 
+        @np.errstate(all="ignore")  # a path that overflows is rejected
         def at(positions: Tensor) -> Tensor:
-            _, _, slopes = squared_error(table, self.weights(positions.detach()), batch)
-            return -self._padded(noise_precision * slopes) - prior_precision * positions
+            fused.run(table, self.weights(positions).numpy())
+            return self._padded(slopes).addcmul(stiffness, positions)
 
         return at
 

@@ -4,22 +4,22 @@ For a draw w = mean + std * noise, and the slope g of the loss in w:
 
     d loss / d mean = g,        d loss / d log std = g * (w - mean)
 
-On the paper's networks that is two to three times as fast. The loss itself is the model's own.
+On the paper's networks that is several times as fast. Autograd is its test.
 """
 
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pbnn_core.models import _fused_mlp
 from pbnn_core.models._batched import hooks
 from pbnn_core.models.batches import Batches, TensorBatches
-from pbnn_core.models.objectives import negative_elbo
 from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.posteriors import MeanField
-from pbnn_core.models.priors import GaussianPrior
+from pbnn_core.models.priors import GaussianPrior, SparseInputs
 from pbnn_core.models.training.trainer import Terms
 
 
@@ -39,45 +39,60 @@ class ByHand:
     """An objective that sets the gradients itself. A penalty that it leaves to autograd has one."""
 
     def __init__(self, model: Any, data: Any, samples: int) -> None:
-        self.varies = model.weight_posterior.is_variational
-        self.samples = samples if self.varies and any(model.bayesian_counts) else 1
-        self.squared_error, self.data = _fused_mlp.SquaredError(model, data, self.samples), data
-        is_closed = type(model.prior) is GaussianPrior and not model.monte_carlo_kl
-        self.knows_penalties = self.varies and is_closed and not model.weight_decay
+        layout, self.varies = model.weight_layout, model.weight_posterior.is_variational
+        samples = samples if self.varies and any(model.bayesian_counts) else 1
+        self.fused = _fused_mlp.FusedMLP(model, samples, data.batch_size, data.per_member)
+        self.scale = data.size / data.batch_size / samples
+        is_gaussian = type(model.prior) in (GaussianPrior, SparseInputs)
+        self.knows_penalties = is_gaussian and not (self.varies and model.monte_carlo_kl)
+        self.index, self.counts = layout.index.numpy(), np.array(layout.counts)
+        self.starts = (self.counts.cumsum() - self.counts)[self.counts > 0]
+        self.noise = layout.loc.new_empty(self.fused.in_draws.shape)
+        self.draws = np.empty_like(self.fused.in_draws)
 
+    @np.errstate(all="ignore")  # fit reports an overflow, with its step
     def __call__(
         self, model: Any, x: Tensor, y: Tensor, *, weights: Any, generator: Any, **_: Any
     ) -> Terms:
-        layout, posterior, rows = model.weight_layout, model.weight_posterior, self.data.batch_size
-        with torch.set_grad_enabled(not self.knows_penalties):
-            mean = layout.bayesian_means()
-            draws = posterior.draw(mean, self.samples, generator)
-            penalties = model.penalties(draws)
+        layout, posterior, fused = model.weight_layout, model.weight_posterior, self.fused
+        table = layout.loc.numpy(force=True)
+        mean = table.take(self.index)
+        fused.load((x, y, weights))
+        fused.weigh(self.scale)
+        if self.varies:
+            log_std = posterior.log_std.numpy(force=True)
+            std, noise = np.exp(log_std), self.noise.normal_(generator=generator).numpy()
+            np.multiply(std, noise, self.draws)
+            fused.run(table, np.add(mean, self.draws, self.draws))
+            in_log_std = std * np.einsum("sk,sk->k", fused.in_draws, noise)
+            posterior.log_std.grad = torch.from_numpy(in_log_std) if len(std) else None
+        else:
+            fused.run(table, None)
+        layout.loc.grad = torch.from_numpy(fused.in_table)
+        nll, in_noise = map(torch.from_numpy, fused.loss())
+        if (log_noise := model.likelihood.log_scale) is not None:
+            log_noise.grad = in_noise
+
+        if not self.knows_penalties:
+            draws = layout.bayesian_means()[None]
+            draws = draws.addcmul(posterior.log_std.exp(), self.noise) if self.varies else draws
+            return {"nll": nll} | model.penalties(draws)
+        # The prior and weight decay both pull a mean to the centre.
+        precision, center = model.prior.std**-2, layout.center
+        if center is not None:
+            mean = (table := table - center.numpy()).take(self.index)
+        if on_points := model.weight_decay or (0 if self.varies else precision):
+            fused.in_table += on_points * table
+        fused.in_table.reshape(-1)[self.index] += (precision - on_points) * mean
+        if self.varies:  # :eq:`gaussian-kl` and its slope
+            in_log_std += (slope := precision * std**2 - 1)
+            kl = (slope + precision * mean**2) / 2 + (math.log(model.prior.std) - log_std)
+            if not model.weight_decay:
+                return {"nll": nll, "kl": self._sum_by_member(kl)}
         with torch.no_grad():
-            error, in_points, g = self.squared_error(layout.loc, draws, (x, y, weights))
-            targets = (
-                y.numel() / x.shape[:-1].numel() * (rows if weights is None else weights.sum(1))
-            )
-            learned, batches = model.likelihood.noise_parameter, self.data.size / rows
-            log_noise = (
-                torch.full_like(error, math.log(model.likelihood.std))
-                if learned is None
-                else learned[:, 0]
-            )
-            precision = (-2 * log_noise).exp_().div_(self.samples)
-            misfit = error.mul_(precision)
-            nll = misfit + targets * (log_noise + math.log(2 * math.pi) / 2)
-            if learned is not None:
-                learned.grad = batches * (targets - 2 * misfit)[:, None]
-            scale = precision.mul_(batches).index_select(0, posterior.member)
-            in_means = g.sum(0).mul_(scale)
-            if self.varies:
-                deviations = draws.sub_(mean) if self.knows_penalties else draws - mean
-                posterior.log_std.grad = g.mul_(deviations).sum(0).mul_(scale)
-            if self.knows_penalties:  # the slopes of :eq:`gaussian-kl`
-                in_means.add_(layout.from_center(mean), alpha=model.prior.std**-2)
-                ratio = (2 * posterior.log_std).exp_().div_(model.prior.std**2)
-                posterior.log_std.grad += ratio.sub_(1)
-            layout.loc.grad = in_points.mul_(precision[:, None])
-            layout.loc.grad.view(-1).index_copy_(0, layout.index, in_means)
-        return negative_elbo(nll.div_(-rows)[None, :, None], penalties, dataset_size=self.data.size)
+            return {"nll": nll} | model.penalties(torch.from_numpy(self.draws))
+
+    def _sum_by_member(self, values: np.ndarray) -> Tensor:
+        totals = np.zeros(len(self.counts), values.dtype)
+        totals[self.counts > 0] = np.add.reduceat(values, self.starts)
+        return torch.from_numpy(totals)

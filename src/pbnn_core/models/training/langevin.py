@@ -15,14 +15,17 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pbnn_core import _cuda_graph, _random
+from pbnn_core.models._fused_mlp import FusedMLP
 from pbnn_core.models.batches import Batch, TensorBatches
 from pbnn_core.models.ensemble import Ensemble
 from pbnn_core.models.objectives import negative_elbo
 from pbnn_core.models.posteriors import mixing
+from pbnn_core.models.training import by_hand
 from pbnn_core.models.training.soap import Matrices, Soap
 from pbnn_core.models.training.trainer import Terms, Trainer, overwrite, set_streams
 
@@ -71,6 +74,17 @@ class Scales:
         biases = inputs.norm(dim=1, keepdim=True) / max(self.inputs, 1) ** 0.5
         return torch.cat([layers.exp(), inputs, biases], 1).index_select(1, self.group) * self.usual
 
+    def slopes(self, normals: Tensor, in_log_stds: Tensor) -> Tensor:
+        """A gradient in the logarithms of the stds, as one in the ``normals``."""
+        totals = normals.new_zeros(len(normals), self.count + 1)
+        totals.index_add_(1, self.group, in_log_stds)
+        layers = self.count - self.inputs
+        inputs, biases = totals[:, layers:-1], totals[:, -1:]
+        inputs.addcmul_(biases, (2 * _INPUT_SPREAD * normals[:, layers:]).softmax(1))
+        totals[:, self.first].add_(inputs.sum(1))
+        inputs.mul_(_INPUT_SPREAD)
+        return totals[:, :-1]
+
 
 class Move:
     """One step of all chains. It has fixed shapes, and never waits for the device.
@@ -81,6 +95,10 @@ class Move:
     def __init__(self, model: Ensemble, data: TensorBatches, chains: int, seed: int) -> None:
         self.copies = model[list(range(model.members)) * chains].eval()
         self.chains, self.per_member, self.rows = chains, data.per_member, data.size
+        self.batch, self.fused = data.repeated(chains), None
+        if by_hand.serves(self.copies, data):
+            self.fused = FusedMLP(self.copies, 1, data.size, data.per_member)
+            self.fused.load(self.batch)
         means = self.copies.weight_layout.loc.detach()
         self.scales = Scales(model, data.first_weights) if model.infers_prior else None
         self.std: Any = model.prior.std
@@ -98,70 +116,91 @@ class Move:
         self.matrices = Matrices(model.weight_layout, sum(self.sizes), {})
         self.soaps = [Soap(block) for block in self.matrices.split(self.position)]
         self.kick, self.log_brake = torch.zeros_like(self.position), torch.zeros_like(means[:, 0])
+        # The blocks' momenta and squares lie side by side, so that one operation serves them all.
+        self.momentum, self.square = torch.zeros_like(self.kick), torch.zeros_like(self.kick)
+        parts = self._blocks(self.momentum), self._blocks(self.square)
+        for soap, momentum, square in zip(self.soaps, *parts, strict=True):
+            soap.mean, soap.square = momentum, square
         kinds = torch.arange(len(self.sizes)).repeat_interleave(torch.tensor(self.sizes))
-        self.kinds = self.matrices.split(kinds.to(means)[None])[-1]
-        self.speed = 1 + (_SCALES_STEP - 1) * self.kinds.sign()
+        kinds_by_block = self.matrices.split(kinds.to(means)[None])
+        self.kinds = kinds_by_block[-1]
+        self.speed = 1 + (_SCALES_STEP - 1) * _side_by_side(kinds_by_block).sign()
         self.steady = torch.zeros_like(self.soaps[-1].mean)
+
+    def _blocks(self, table: Tensor) -> list[Tensor]:
+        """Views of blocks that lie side by side."""
+        shapes = self.matrices.shapes
+        parts = table.split_with_sizes([shape.numel() for shape in shapes], 1)
+        return [part.view(len(table), *shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def prior_stds(self, normals: Tensor) -> Tensor:
         return self.scales(normals) if self.scales else self.std
 
-    def weights(self, position: Tensor) -> Tensor:
-        """``[chains * members, P]``. It also gives the likelihood its parameters."""
-        weights, scales, *noise = position.split(self.sizes, 1)
+    def unpack(self, position: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights ``[chains * members, P]``, and their prior stds. It also gives the likelihood
+        its parameters."""
+        weights, scales, *noise = position.split_with_sizes(self.sizes, 1)
         for parameter, start, normals in zip(self.noise, self.noise_starts, noise, strict=True):
-            parameter.data.copy_(start + _NOISE_SPREAD * normals.detach().view_as(start))
-        return weights * self.prior_stds(scales)
+            torch.add(start, normals.view_as(start), alpha=_NOISE_SPREAD, out=parameter.data)
+        stds = self.prior_stds(scales)
+        return weights * stds, stds
 
-    def force(self, batch: Batch) -> tuple[Tensor, Terms]:
-        """The gradient of the log-posterior, and the terms of its negative."""
-        x, y, counts = batch
-        position = self.position.detach().requires_grad_()
-        self.copies.zero_grad()
+    def nll(self, weights: Tensor) -> list[Tensor]:
+        """The negative log-likelihood; its gradient in the weights; and that in each ``noise``."""
+        if fused := self.fused:
+            with np.errstate(all="ignore"):  # fit reports an overflow, with its step
+                fused.weigh()
+                fused.run(weights.numpy(), None)
+                nll, in_noise = fused.loss()
+            return [*map(torch.from_numpy, (nll, fused.in_table, in_noise))][: 2 + len(self.noise)]
+        (x, y, counts), leaves = self.batch, [weights.detach().requires_grad_(), *self.noise]
+        for parameter in self.noise:
+            parameter.grad = None
         with torch.enable_grad():
-            draws = self.weights(position)[None]
-            log_likelihood = self.copies.log_likelihood(x, y, draws, per_member=self.per_member)
-            prior = {"prior": self.position.square().sum(1) / 2}
-            terms = negative_elbo(log_likelihood, prior, dataset_size=self.rows, weights=counts)
-            terms["nll"].sum().backward()
-        gradient: Any = position.grad
-        for part, parameter in zip(gradient.split(self.sizes, 1)[2:], self.noise, strict=True):
-            if parameter.grad is not None:
-                part.copy_(_NOISE_SPREAD * parameter.grad.view(part.shape))
-        by_member = {name: t.detach().view(self.chains, -1).mean(0) for name, t in terms.items()}
-        return gradient.add_(self.position).neg_(), by_member
+            rows = self.copies.log_likelihood(x, y, leaves[0][None], per_member=self.per_member)
+            total = negative_elbo(rows, {}, dataset_size=self.rows, weights=counts)["nll"]
+            total.sum().backward()
+        return [total.detach(), *(0 * leaf if leaf.grad is None else leaf.grad for leaf in leaves)]
+
+    def force(self) -> tuple[list[Tensor], Terms]:
+        """The blocks of the log-posterior's gradient, and the terms of its negative."""
+        weights, stds = self.unpack(self.position)
+        nll, in_weights, *in_noise = self.nll(weights)
+        slopes = [in_weights * stds]
+        if self.scales:
+            normals = self.position.narrow(1, self.sizes[0], self.sizes[1])
+            slopes.append(self.scales.slopes(normals, in_weights * weights))
+        slopes += [_NOISE_SPREAD * slope.reshape(len(slope), -1) for slope in in_noise]
+        force = torch.cat(slopes, 1).add_(self.position).neg_()
+        prior = torch.linalg.vecdot(self.position, self.position) / 2
+        nll, prior = torch.stack([nll, prior]).view(2, self.chains, -1).mean(1).unbind()
+        return self.matrices.split(force), {"nll": nll, "prior": prior}
 
     @torch.no_grad()
-    def descend(self, batch: Batch, rate: float, *, frees_noise: bool) -> Terms:
+    def descend(self, rate: float, *, frees_noise: bool) -> Terms:
         """A step of SOAP. The scales stay at their starts, and the noise never falls below its."""
-        force, terms = self.force(batch)
-        blocks = zip(self.soaps, self.matrices.split(force), strict=True)
-        moves = [soap.direction(block) for soap, block in blocks]
+        force, terms = self.force()
+        moves = [soap.direction(block) for soap, block in zip(self.soaps, force, strict=True)]
         moves[-1] *= (self.kinds == 0) | (self.kinds > 1) & frees_noise
         self.position.add_(self.matrices.join(moves), alpha=rate)
         self.position[:, sum(self.sizes[:2]) :].clamp_min_(0)
         return terms
 
     @torch.no_grad()
-    def __call__(self, batch: Batch, size: Tensor, forgetting: Tensor) -> Terms:
-        force, terms = self.force(batch)
-        size, kept, moves, kicks = size * self.log_brake.exp(), 1 - _FRICTION, [], []
-        for soap, block in zip(self.soaps, self.matrices.split(force), strict=True):
-            turned, momentum = soap.turned(block, 1 - _FORGETTING / 2), soap.mean
-            is_last = soap is self.soaps[-1]
-            # A steady force on a scale means that it has far to go, and must not slow it down.
-            varying = turned - self.steady.lerp_(turned, forgetting) if is_last else turned
-            step = soap.square.lerp_(varying.square(), forgetting).add(1).rsqrt_()
-            step *= size.view(-1, *[1] * (step.ndim - 1))
-            if is_last:
-                step *= self.speed
-            kicks.append(turned.mul(step).flatten(1))
-            kicked = momentum + kicks[-1].view_as(momentum)
-            momentum.normal_(0, (1 - kept**2) ** 0.5, generator=self.generator)
-            momentum.add_(kicked, alpha=kept)
-            moves.append(soap.turned_back(kicked.add_(momentum).mul_(step)))
-        self.position.add_(self.matrices.join(moves), alpha=0.5)
-        self._brake(torch.cat(kicks, 1))
+    def __call__(self, size: Tensor, forgetting: Tensor) -> Terms:
+        (force, terms), soaps, kept = self.force(), self.soaps, 1 - _FRICTION
+        turned = [s.turned(f, 1 - _FORGETTING / 2) for s, f in zip(soaps, force, strict=True)]
+        # A steady force on a scale means that it has far to go, and must not slow it down.
+        varying = [*turned[:-1], turned[-1] - self.steady.lerp_(turned[-1], forgetting)]
+        step = self.square.lerp_(_side_by_side(varying).square_(), forgetting).add(1).rsqrt_()
+        step.mul_((size * self.log_brake.exp())[:, None]).mul_(self.speed)
+        kick = _side_by_side(turned).mul_(step)
+        kicked, std = self.momentum + kick, (1 - kept**2) ** 0.5
+        noise = [f.new_empty(f.shape).normal_(0, std, generator=self.generator) for f in force]
+        torch.add(_side_by_side(noise), kicked, alpha=kept, out=self.momentum)
+        moves = zip(soaps, self._blocks(kicked.add_(self.momentum).mul_(step)), strict=True)
+        self.position.add_(self.matrices.join([s.turned_back(m) for s, m in moves]), alpha=0.5)
+        self._brake(kick)
         return terms
 
     def _brake(self, kick: Tensor) -> None:
@@ -171,6 +210,10 @@ class Move:
         self.log_brake += _BRAKING * (_ROUGHNESS - roughness.clamp_max(4))
         self.log_brake.clamp_(-3, 0)
         self.kick.copy_(kick)
+
+
+def _side_by_side(blocks: list[Tensor]) -> Tensor:
+    return torch.cat([block.flatten(1) for block in blocks], 1)
 
 
 class Langevin(Trainer):
@@ -186,27 +229,25 @@ class Langevin(Trainer):
         self.replay = self.move
         if not model.batched_network.recurrent:
             self.replay = _cuda_graph.graphed(self.move, self.move.position.device, steps)
-        self.batch = data.repeated(self.chains)
         self.most_draws = max(_DRAWS // (self.chains * model.members), 32)
         self.gap = max(int((1 - _WARM_UP) * steps / self.most_draws), 1)
         self.positions: list[Tensor] = []
-        self.settings = self.move.position.new_zeros(2)
+        self.settings = self.move.position.new_zeros(2).unbind()
 
     def step(self, batch: Batch, number: int, factor: float) -> Terms:
         done, descent = number + 1, min(_DESCENT, math.ceil(_WARM_UP / 2 * self.steps))
         if done <= descent:
             rate = _RATE * min(done / 10, 2 - 2 * number / descent, 1)
-            terms = self.move.descend(self.batch, rate, frees_noise=done > descent / 2)
+            terms = self.move.descend(rate, frees_noise=done > descent / 2)
         else:
             if number == descent:
-                for soap in self.move.soaps:
-                    soap.mean.zero_()
+                self.move.momentum.zero_()
             speed = min((done - descent) / _RAMP, 1)
             is_early = done <= min(_WARM_UP * self.steps, 4 * _DESCENT)
             size, forgetting = self.settings
             size.fill_(_STEP * speed)
             forgetting.fill_((_EARLY_FORGETTING if is_early else _FORGETTING) + 0.3 * (1 - speed))
-            terms = self.replay(self.batch, size, forgetting)
+            terms = self.replay(size, forgetting)
         if done % _AXES_EVERY == 0 or done in (10, 20, 30):
             for soap in self.move.soaps:
                 soap.find_axes()
@@ -230,7 +271,7 @@ class Langevin(Trainer):
             """``[chains * draws, members, ...]``, chain after chain."""
             return torch.stack(values).unflatten(1, (self.chains, -1)).transpose(0, 1).flatten(0, 1)
 
-        found = [(move.weights(at), *(p.clone() for p in move.noise)) for at in positions]
+        found = [(move.unpack(at)[0], *(p.clone() for p in move.noise)) for at in positions]
         draws, *noise = map(by_member, zip(*found, strict=True))
         layout.loc.copy_(draws[-1])
         posterior: Any = self.model.weight_posterior
