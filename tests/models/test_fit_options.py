@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import pbnn_core as pb
 from pbnn_core import _checkpoint
+from tests.models.plain import by_autograd
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -91,7 +92,7 @@ def test_the_fast_path_with_own_data_equals_autograd(members, monkeypatch):
     )
     plain, x, y = copy.deepcopy(fast), torch.randn(members, 10, 3), torch.randn(members, 10, 2)
     how = {"steps": 5, "samples": 4, "per_member": True, "seed": 0}
-    expected = pb.fit(plain, x, y, objective=pb.PartialBayes.loss_terms, **how)
+    expected = pb.fit(plain, x, y, objective=by_autograd, **how)
     assert_close(pb.fit(fast, x, y, **how).terms, expected.terms)
     assert_close(fast.state_dict(), plain.state_dict())
 

@@ -16,6 +16,7 @@ import pbnn_core as pb
 from pbnn_core.models._batched import jacobian
 from pbnn_core.models.inferring import importance
 from pbnn_core.models.posteriors import laplace
+from tests.models.plain import by_autograd
 
 NOISE, PRIOR = 0.5, 0.8
 
@@ -259,7 +260,7 @@ def test_training_puts_a_prior_on_every_weight_on_both_paths(options, float64):
     history = pb.fit(fast, x, x[:, :2], steps=4, samples=3)
     assert_close(
         history.terms,
-        pb.fit(plain, x, x[:, :2], steps=4, objective=pb.PartialBayes.loss_terms).terms,
+        pb.fit(plain, x, x[:, :2], steps=4, objective=by_autograd).terms,
     )
     assert_close(fast.state_dict(), plain.state_dict())
     means, terms = fast.draw_weights(use_means=True), fast.loss_terms(x, x[:, :2], dataset_size=5)

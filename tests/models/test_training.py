@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 import pbnn_core as pb
 from pbnn_core.models import _fused_mlp as fused_mlp
 from pbnn_core.models.training.step import Step
+from tests.models.plain import by_autograd
 
 X = torch.linspace(-2, 2, 22)[:, None]
 Y = X.sin()
@@ -79,7 +80,7 @@ def test_the_cache_blocked_objective_equals_autograd(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fused_mlp, "_BLOCK", block)
         one = pb.fit(fast, x, y, **options)
-    other = pb.fit(plain, x, y, objective=pb.PartialBayes.loss_terms, **options)
+    other = pb.fit(plain, x, y, objective=by_autograd, **options)
     assert_close(one.terms, other.terms)
     assert_close(one.state["adam"], other.state["adam"])  # Adam's steps hide a gradient's scale
     same(fast, plain, atol=1e-7, rtol=1e-7)
@@ -94,7 +95,7 @@ def test_it_does_in_float32_too_where_other_kernels_run(activation, rows):
     plain, x, y = copy.deepcopy(fast), torch.randn(2, rows, 40), torch.randn(2, rows, 2)
     options = {"steps": 1, "samples": 3, "per_member": True, "seed": 1}
     one = pb.fit(fast, x, y, **options)
-    other = pb.fit(plain, x, y, objective=pb.PartialBayes.loss_terms, **options)
+    other = pb.fit(plain, x, y, objective=by_autograd, **options)
     assert_close(one.terms, other.terms, rtol=1e-5, atol=0)
     assert_close(one.state["adam"], other.state["adam"], rtol=1e-4, atol=1e-5)
 

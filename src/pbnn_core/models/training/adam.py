@@ -34,10 +34,10 @@ class Adam(Trainer):
         options = {"dataset_size": data.size, "samples": samples}
         options |= {"per_member": True} if data.per_member else {}  # an objective need not know it
         loss: Objective = objective or Ensemble.loss_terms
-        if objective is None and by_hand.serves(model, data):
+        if loss is Ensemble.loss_terms and by_hand.serves(model, data):
             loss = by_hand.ByHand(model, data, samples)
         step = Step(model, loss, self.optimizer, seed, **options)
-        is_known = objective is None or _cuda_graph.is_capturable(objective)
+        is_known = objective in (None, Ensemble.loss_terms) or _cuda_graph.is_capturable(objective)
         self.update = step.replayed(steps) if is_known else step
         self.streams = [step.generator, *_random.global_generators(self.device)]
 

@@ -87,8 +87,8 @@ def fit(
 
     On a GPU, a run of 200 steps or more is replayed as a CUDA graph, and checked as
     :func:`~pbnn_core.runs.graphed` describes. On a CPU, a small :func:`mlp` with Gaussian noise
-    and ``rbf``, ``relu`` or ``tanh`` units is differentiated by hand, to the same result up to
-    rounding. Any hook, autocast, half precision or an ``objective`` turns that off.
+    and one of its named activations is differentiated by hand, to the same result up to rounding.
+    Any hook, autocast, half precision or an ``objective`` of your own turns that off.
 
     Args:
         model: It stays on its device and in its dtype; the data follow.
