@@ -7,7 +7,7 @@
 #
 # The last chapter left us with a choice. RLOO is cheap and unbiased, but it credits every bit with the luck of
 # all the others. The estimators that use $\nabla f$ to tell the bits apart are biased, or else they triple
-# the passes through $f$. **Double control variates**, or Double CV {cite:p}`titsias2022`, need neither sacrifice. We derive the method in
+# the evaluations of $f$. **Double control variates**, or Double CV {cite:p}`titsias2022`, need neither sacrifice. We derive the method in
 # three steps, write it in twenty lines, and run it on the talk's test problem.
 #
 # We keep the three-bit example of {ref}`the last chapter <exact-sum>`, and assume that $f$ accepts real inputs and is
@@ -56,7 +56,7 @@ def R(a, s):  # RLOO, for values a and scores s
     return ((a - others(a))[..., None] * s).mean(0)
 
 
-def value_and_slope(f, x):  # one pass forward, and one back
+def value_and_slope(f, x):  # one evaluation, and its backpropagation
     x = x.clone().requires_grad_()
     values = f(x)
     return values.detach(), torch.autograd.grad(values.sum(), x)[0]
@@ -68,6 +68,8 @@ def package(estimator, x):  # the package's gradient, for each tuple of samples 
     return logits.grad
 
 
+report.numbers(exact_gradient=exact)
+
 # %% [markdown]
 # (sample-baseline)=
 # ## A baseline that depends on the sample
@@ -77,7 +79,7 @@ def package(estimator, x):  # the package's gradient, for each tuple of samples 
 # $f(x) \approx f(\mu) + b(x)$, with the linear term
 #
 # $$
-# b(x) = c \cdot (x - \mu), \qquad c = \nabla f(\mu).
+# b(x) = c \cdot (x - \mu), \quad c = \nabla f(\mu).
 # $$
 #
 # Bits are never very near their mean, so this guess is rough. But it need only be correlated with $f$
@@ -89,7 +91,7 @@ multiple = -(p @ (guess * centred)) / (p @ guess**2)
 fig, axes = report.figure(1, 2, sharex=True, sharey=True)
 panels = {
     "RLOO": ("$f$", 0),
-    "Double CV": (rf"$f + \alpha b$, $\alpha = {multiple:.2f}$", multiple),
+    "Double CV": (r"$f + \alpha b$", multiple),
 }
 for ax, (name, (title, share)) in zip(axes, panels.items(), strict=True):
     rest = centred + share * guess
@@ -97,7 +99,7 @@ for ax, (name, (title, share)) in zip(axes, panels.items(), strict=True):
     ax.scatter(guess.cpu(), rest.cpu(), 15 + 900 * p.cpu(), color=report.COLORS[name], alpha=0.75)
     ax.set(title=f"{title}: variance {p @ rest**2:.2f}", xlabel="linear term $b(x)$")
     ax.margins(0.1)
-axes[0].set(ylabel="value, less its mean")
+axes[0].set(ylabel="value less its mean")
 report.glue_figure("linear-guess", fig)
 
 # %% [markdown]
@@ -113,16 +115,22 @@ report.glue_figure("linear-guess", fig)
 # effect is known. The score is $s(x) = x - \mu$, and the bits are independent, so their covariance matrix is diagonal:
 #
 # $$
-# \E[b(x)\, s(x)] = \E[(x - \mu)(x - \mu)^\top]\, c = v\, c.
+# \begin{aligned}
+# \E[b(x)\, s(x)] &= \E[(x - \mu)(x - \mu)^\top]\, c \\
+# &= v\, c.
+# \end{aligned}
 # $$ (linear-correction)
 
 # %%
 c = torch.randn(3, device=run.device)  # it holds for any slope
-assert_close((p * ((states - mu) @ c)) @ (states - mu), v * c)
+effect = (p * ((states - mu) @ c)) @ (states - mu)
+report.numbers(left_side=effect, right_side=v * c)
+assert_close(effect, v * c)
 
 # %% [markdown]
 # Now apply RLOO, the operation $R$ of {eq}`rloo`, to the steadier function $f + \alpha b$. Its mean is the gradient that we want plus
-# $\alpha\, v\, c$, so we take that known part away. This is the **mean-field** form of Double CV, so called because the slope is taken at the mean:
+# $\alpha\, v\, c$, so we take that known part away. This is Double CV with the *slope at the mean*. (The talk and the package call this form
+# "mean-field", which here has nothing to do with Part I's posterior.)
 #
 # $$
 # G = R(f + \alpha b) - \alpha\, v\, \nabla f(\mu).
@@ -131,8 +139,10 @@ assert_close((p * ((states - mu) @ c)) @ (states - mu), v * c)
 # Why "double"? Write out what multiplies the score of sample $k$:
 #
 # $$
-# \big(f(x_k) + \underbrace{\alpha b(x_k)}_{\text{local}}\big)
-# - \frac1{K-1} \sum_{j \ne k} \big(f(x_j) + \underbrace{\alpha b(x_j)}_{\text{global}}\big).
+# \begin{aligned}
+# &f(x_k) + \underbrace{\alpha b(x_k)}_{\text{local}} \\
+# &- \frac1{K-1} \sum_{j \ne k} \big(f(x_j) + \underbrace{\alpha b(x_j)}_{\text{global}}\big).
+# \end{aligned}
 # $$
 #
 # The *local* control variate steadies the sample's own value. The *global* one steadies the baseline that is made from the
@@ -141,15 +151,16 @@ assert_close((p * ((states - mu) @ c)) @ (states - mu), v * c)
 # %%
 alpha, c = -0.6, value_and_slope(f, mu)[1]
 G = R(f(x) + alpha * (x - mu) @ c, x - mu) - alpha * v * c
+report.numbers(mean_estimate=weight @ G, exact=exact)
 assert_close(weight @ G, exact)
 assert_close(package(estimators.DoubleCV(slope="mean-field", alpha=alpha), x), G)
 
 # %% [markdown]
 # (free-gradients)=
-# ## Without the extra pass
+# ## Without the extra evaluation
 #
-# $\nabla f(\mu)$ costs one more pass through $f$. Can we get a slope for nothing? In practice $f$ is a network with weights of its own,
-# and the backward pass for those weights yields $g_k = \nabla f(x_k)$ on its way.
+# $\nabla f(\mu)$ costs one more evaluation of $f$. Can we get a slope for nothing? In practice $f$ is a network with weights of its own,
+# and backpropagating to those weights yields $g_k = \nabla f(x_k)$ on the way.
 #
 # A sample must not use its own $g_k$, because {eq}`linear-correction` needs a slope that does not depend on $x$. We have met this
 # difficulty before, and the cure is the same: leave one out. Each sample takes its slope from the others:
@@ -181,11 +192,14 @@ def rloo_and_control(f, mu, x):  # x is [K, ..., d]
 
 
 rloo, D = rloo_and_control(f, mu, x)
+report.numbers(mean_of_D=weight @ D)
 assert_close(weight @ (rloo + alpha * D), exact)
 assert_close(package(estimators.DoubleCV(alpha=alpha), x), rloo + alpha * D)
 
 g = value_and_slope(f, x)[1]  # with a sample's own slope, the mean is not zero
-assert (weight @ (R((g * (x - mu)).sum(-1), x - mu) - v * g.mean(0))).abs().max() > 0.01
+wrong = weight @ (R((g * (x - mu)).sum(-1), x - mu) - v * g.mean(0))
+report.numbers(with_own_slope=wrong)
+assert wrong.abs().max() > 0.01
 
 # %% [markdown]
 # (alpha)=
@@ -194,7 +208,10 @@ assert (weight @ (R((g * (x - mu)).sum(-1), x - mu) - v * g.mean(0))).abs().max(
 # Every $\alpha$ gives the same mean, so the one with the least variance is the one with the least mean square:
 #
 # $$
-# \E|G|^2 = \E|R(f)|^2 + 2 \alpha\, \E[R(f) \cdot D] + \alpha^2\, \E[D \cdot D].
+# \begin{aligned}
+# \E|G|^2 = {}&\E|R(f)|^2 + 2 \alpha\, \E[R(f) \cdot D] \\
+# &+ \alpha^2\, \E[D \cdot D].
+# \end{aligned}
 # $$
 #
 # That is a parabola in $\alpha$ ({numref}`fig-alpha`, left). Setting its derivative to zero gives the coefficient of a least-squares
@@ -214,6 +231,8 @@ def variance(G):  # the total, over all 64 pairs
 
 
 best = -(weight @ (rloo * D).sum(1)) / (weight @ D.square().sum(1))
+for tried in (0, best, -1):
+    print(f"alpha {tried:5.2f}: total variance {variance(rloo + tried * D):.3f}")
 for other in (0, best - 0.01, best + 0.01):
     assert variance(rloo + best * D) < variance(rloo + other * D)
 
@@ -227,46 +246,44 @@ for other in (0, best - 0.01, best + 0.01):
 #
 # The order matters. We form $G$ first and update $\alpha$ afterwards, so that $\alpha$ comes from *earlier* samples only. If it were fitted to the
 # present ones, it would be correlated with $D$, and $\alpha D$ would not have mean zero.
+#
+# That is the whole method. We give it and the package's {class}`~pbnn_core.estimators.DoubleCV` the same samples, 32 pairs at a step, and they agree at every step.
 
 
 # %%
 class OurDoubleCV:
     def __init__(self):
-        self.alpha = self.cross = self.square = self.trust = 0.0
+        self.alpha = self.cross = self.square = self.warm_up = 0.0
 
     def __call__(self, f, mu, x):
         rloo, D = rloo_and_control(f, mu, x)
         G = rloo + self.alpha * D
         self.cross = 0.95 * self.cross + 0.05 * (rloo * D).sum().item()
         self.square = 0.95 * self.square + 0.05 * (D * D).sum().item()
-        self.trust = 0.95 * self.trust + 0.05  # rises to 1, so that a few samples move alpha little
-        self.alpha = -self.trust * self.cross / self.square
+        self.warm_up = 0.95 * self.warm_up + 0.05  # rises to 1: the first samples move alpha little
+        self.alpha = -self.warm_up * self.cross / self.square
         return G
 
 
-# %% [markdown]
-# That is the whole method. We give it and the package's {class}`~pbnn_core.estimators.DoubleCV` the same samples, 32 pairs at a step, and they agree at every step.
-
-# %%
 ours, theirs, alphas = OurDoubleCV(), estimators.DoubleCV(), []
 for _ in range(run.size(quick=10, full=200)):
     alphas.append(ours.alpha)
     draws = Bernoulli(logits=eta).sample((2, 32))
     assert_close(ours(f, mu, draws), package(theirs, draws))
+report.numbers(our_alpha=ours.alpha, the_package=theirs.alpha)
 
 # %% tags=["hide-input"]
 r_star = variance(((f(x) - p @ f(states))[..., None] * (x - mu)).mean(0))
 grid, blue = np.linspace(-0.9, 0.15, 50), report.COLORS["Double CV"]
-fig, (left, right) = report.figure(1, 2)
+fig, (left, right) = report.figure(1, 2, height=3.3)
 left.plot(grid, [variance(rloo + a * D) for a in grid], color=blue, label="Double CV")
 left.plot(0, variance(rloo), "o", color=report.COLORS["RLOO"], label="RLOO")
 left.axhline(r_star, color=report.COLORS["R*"], linestyle=":", label="R*")
-left.set(xlabel=r"coefficient $\alpha$", ylabel="total variance", ylim=0)
-left.legend(loc="upper center")
-right.plot(alphas, color=blue, label="learned")
+left.set(xlabel=r"coefficient $\alpha$", ylabel="total variance", ylim=0, xticks=[-0.8, -0.4, 0])
+right.plot(alphas, color=blue)
 right.axhline(best.item(), color=report.COLORS["truth"], linestyle="--", label=r"best, $\alpha^*$")
 right.set(xlabel="step", ylabel=r"coefficient $\alpha$")
-right.legend()
+fig.legend(loc="outside upper center", ncols=4, columnspacing=1)
 report.glue_figure("alpha", fig)
 report.glue("best-alpha", best, ".2f")
 report.glue("best-ratio", variance(rloo + best * D) / variance(rloo), ".2f")
@@ -288,29 +305,47 @@ if run.gives_verdicts:
 # (quadratic)=
 # ## The quadratic problem
 #
-# The talk's test is to maximise $\E\big[\frac1d \sum_i (x_i - 0.499)^2\big]$ over $d = 200$ logits,
+# The talk's test is to maximise the mean of $f(x) = \frac1d \sum_i (x_i - 0.499)^2$ over $d = 200$ logits,
 # from $\eta = 0$, with two samples a step. A 1 is slightly farther from 0.499 than a 0 is, so the answer is to set every bit to 1. What
 # makes it hard is that each bit's small effect must be found amid the noise of the other 199.
 #
-# On bits $x_i^2 = x_i$, so $f$ is a constant plus $\kappa \sum_i x_i$, with $\kappa = 0.002 / d$. That gives us the rivals' variances in
-# closed form, and so at any logits without sampling. R\*'s follows from expanding $\E[(f - \E f)^2 s_i^2]$, RLOO's then from
-# {eq}`rloo-gap`, and DisARM's is exercise 3. With $m_i = \min(\mu_i, 1 - \mu_i)$,
-#
-# $$
-# \begin{aligned}
-# \Var(\text{R}^*_i) &= \tfrac12 \kappa^2 v_i \Big(\sum_j v_j + 1 - 5 v_i\Big), \\
-# \Var(\text{RLOO}_i) &= \tfrac12 \kappa^2 v_i \Big(2 \sum_j v_j + 1 - 4 v_i\Big), \\
-# \Var(\text{DisARM}_i) &= \tfrac12 \kappa^2 v_i (1 - m_i) \Big(2 \sum_j m_j + 1 - 4 m_i\Big).
-# \end{aligned}
-# $$ (quadratic-variance)
-#
-# The sums over $j$ are the noise of the other bits. We check the formulas with {func}`~pbnn_core.estimators.gradient_variance`, which redraws
-# an estimator's gradient many times.
-
+# Here is our own estimator at work, with the authors' settings {cite:p}`double_cv_code`. Their optimiser is *RMSprop*, which, like Adam, divides each
+# gradient by the root of its recent mean square. So the noisier the gradient, the slower the progress.
 
 # %%
+STEPS = run.size(quick=8, full=2000)
+
+
 def quadratic(x):
     return (x - 0.499).square().mean(-1)
+
+
+def rmsprop(logits):
+    return torch.optim.RMSprop([logits], lr=0.01, alpha=0.9, eps=1e-7, maximize=True)
+
+
+def maximise(f, steps):
+    logits = torch.zeros(200, device=run.device)
+    estimator, optimizer = OurDoubleCV(), rmsprop(logits)
+    for _ in range(steps):
+        q = Bernoulli(logits=logits)
+        logits.grad = estimator(f, q.probs, q.sample((2,)))
+        optimizer.step()
+    return logits.sigmoid().mean()
+
+
+reached = maximise(quadratic, STEPS)
+print(f"mean probability of a 1: {reached:.3f}")
+
+# %% [markdown]
+# Now we train with each of the package's estimators, with five seeds. Every 100 steps we pause, and redraw the gradient 2,000 times to measure its variance.
+#
+# Raw variances would flatter whichever estimator is ahead, because every variance falls as the bits become certain. So we
+# divide each by what RLOO would have *at the same logits*, which on this problem has {ref}`a closed form <quadratic-closed-forms>`. We average such ratios
+# over the seeds on a log scale, which gives their *geometric mean*.
+
+# %% tags=["hide-cell"]
+EVERY, REPEATS = run.size(quick=(2, 20), full=(100, 2000))
 
 
 def mean_value(q):  # the baseline of R*
@@ -335,43 +370,9 @@ ESTIMATORS = {
     "Double CV": estimators.DoubleCV,
     "Double CV, mean-field": lambda: estimators.DoubleCV(slope="mean-field"),
 }
-few = Bernoulli(logits=torch.linspace(-2, 3, 5, device=run.device))
-for name, formula in known_variances(few).items():
-    measured = estimators.gradient_variance(ESTIMATORS[name](), quadratic, few, repeats=50_000)
-    assert abs(measured.mean() / formula - 1) < 0.03
-
-# %% [markdown]
-# Here is our own estimator at work, with the authors' settings {cite:p}`double_cv_code`. Their optimiser is RMSprop, which divides each
-# gradient by the root of its recent mean square. So the noisier the gradient, the slower the climb.
-
-# %%
-STEPS = run.size(quick=8, full=2000)
 
 
-def rmsprop(logits):
-    return torch.optim.RMSprop([logits], lr=0.01, alpha=0.9, eps=1e-7, maximize=True)
-
-
-logits = torch.zeros(200, device=run.device)
-estimator, optimizer = OurDoubleCV(), rmsprop(logits)
-for _ in range(STEPS):
-    q = Bernoulli(logits=logits)
-    logits.grad = estimator(quadratic, q.probs, q.sample((2,)))
-    optimizer.step()
-print(f"mean probability of a 1: {logits.sigmoid().mean():.3f}")
-
-# %% [markdown]
-# For the comparison, each of the package's estimators makes that climb with five seeds. Every 100 steps we freeze it, and redraw its gradient 2,000 times.
-#
-# Raw variances would flatter the fastest climber, because every estimator's variance falls as the bits become certain. So we always
-# divide an estimator's variance by what its rival would have *at the same logits*, from {eq}`quadratic-variance`. Ratios are averaged
-# over the seeds on a log scale, which gives their geometric mean.
-
-# %% tags=["hide-cell"]
-EVERY, REPEATS = run.size(quick=(2, 20), full=(100, 2000))
-
-
-def climb(name, seed):
+def train(name, seed):
     logits = torch.zeros(200, device=run.device, requires_grad=True)
     estimator, optimizer, rows = ESTIMATORS[name](), rmsprop(logits), []
     for step in range(STEPS + 1):
@@ -388,7 +389,7 @@ def climb(name, seed):
 
 
 seeds = range(seed, seed + run.size(quick=1, full=5))
-paths = pb.runs.sweep(climb, {"name": list(ESTIMATORS)}, seeds=seeds, name="quadratic")
+paths = pb.runs.sweep(train, {"name": list(ESTIMATORS)}, seeds=seeds, name="quadratic")
 
 
 # %% tags=["hide-input"]
@@ -399,9 +400,9 @@ def geometric(values):
 STYLES = {
     "DisARM": {"linestyle": "none", "marker": "s", "markersize": 3.5, "markevery": 2},
     "R*": {"linestyle": ":"},
-    "Double CV, mean-field": {"linestyle": "--"},
+    "Double CV, mean-field": {"linestyle": "--", "label": "slope at the mean"},
 }
-fig, (left, right) = report.figure(1, 2, height=3.3)
+fig, (left, right) = report.figure(1, 2, height=3.8)
 for name, path in paths.groupby("name", sort=False):
     for ax, column, centre in [(left, "mean", "mean"), (right, "over RLOO", geometric)]:
         if name != "REINFORCE" or ax is left:
@@ -417,21 +418,14 @@ report.glue_figure("quadratic", fig)
 # :name: fig-quadratic
 # :alt: Two panels against steps. Left, both forms of Double CV bring the probabilities to 1, while RLOO and DisARM reach about three quarters and REINFORCE stays at a half. Right, Double CV's variance falls by orders of magnitude, while DisARM's stays at RLOO's and R star's at half of it.
 #
-# The quadratic problem; bands are the range over five seeds. Left: progress towards the answer, which is 1. Right: variance over RLOO's at the
-# same logits. DisARM's squares lie on RLOO's line, and REINFORCE is far above the panel.
+# Both forms of Double CV solve the quadratic problem, and the others are far behind. Left: progress towards the answer, which is 1. Right: variance over RLOO's at the
+# same logits; DisARM's squares lie on RLOO's line, and REINFORCE is far above the panel. Shading is the range over five seeds.
 # ```
 
-# %% tags=["hide-input"]
+# %% tags=["hide-cell"]
 at = paths.set_index(["name", "step", "seed"]).sort_index()
 MARKS = [STEPS // 4, STEPS // 2, STEPS]
 ratios = at["over RLOO"].groupby(["name", "step"]).agg(geometric).unstack().loc[list(ESTIMATORS)]
-shown = ratios[[0, *MARKS]].rename(columns="step {:,}".format).rename_axis(index=None, columns=None)
-report.table(shown, ".2g", title="Variance over RLOO's at the same logits (lower is better)")
-
-# %% [markdown]
-# The talk shows Double CV below each of three rivals.
-
-# %% tags=["hide-input"]
 RIVALS = {"RLOO": "RLOO", "DisARM": "DisARM", "R*": "REINFORCE with the true mean as its baseline"}
 verdicts = {
     report.claim(
@@ -448,7 +442,6 @@ verdicts = {
     for rival, words in RIVALS.items()
 }
 
-# %% tags=["hide-cell"]
 final = at.xs(STEPS, level="step").groupby("name").mean()
 report.glue("halfway", ratios.loc["Double CV", STEPS // 2], ".2g")
 report.glue("reached", final["mean"]["Double CV"], ".3f")
@@ -457,82 +450,131 @@ report.glue("final-alpha", final["alpha"]["Double CV"], ".4f")
 if run.gives_verdicts:
     assert verdicts == {"holds"} and at.loc[("Double CV", STEPS // 2), "over RLOO"].max() <= 0.05
     assert final["mean"]["Double CV"] > 0.99 and final["mean"]["RLOO"] < 0.85
-    assert logits.sigmoid().mean() > 0.99  # the estimator from scratch
+    assert reached > 0.99  # the estimator from scratch
     assert (ratios.loc["R*"] - 0.5).abs().max() < 0.05
     assert (ratios.loc["DisARM"] - 1).abs().max() < 0.1
     assert abs(final["alpha"]["Double CV"] + 0.002) < 2e-4
 
 # %% [markdown] tags=["finding"]
-# This agrees with the talk. DisARM has as much variance as RLOO, and even R\*, which knows the true mean of $f$, only halves it. By step 1,000
+# This agrees with the talk, which shows Double CV below RLOO, DisARM and R\*. DisARM has as much variance as RLOO, and even R\*, which knows the true mean of $f$, only halves it. By step 1,000
 # Double CV has {glue:text}`halfway` of RLOO's. It ends with the bits' probabilities at {glue:text}`reached` on average, where RLOO has
-# reached {glue:text}`rloo-reached`.
+# reached {glue:text}`rloo-reached`. The full results have {ref}`the table <quadratic-table>`.
 #
-# Why does the gain build up so slowly, if $f$ is linear on the bits? Because backpropagation differentiates the formula, and the formula is
+# Why is the gain so large? On bits $x_i^2 = x_i$, so this $f$ is a constant plus $\kappa \sum_i x_i$, with $\kappa = 0.002 / d$. It is linear, which is the ideal case for a linear control variate.
+#
+# Then why does the gain build up so slowly? Because backpropagation differentiates the formula, and the formula is
 # a parabola. Its tangent at a 1 has slope $2 \times 0.501 / d$, about 500 times the chord's slope $\kappa$, and its tangent at a 0 points the opposite
 # way. While the bits are fair coins, the other sample's slopes have random signs and are of no use. As the bits lean towards 1, the slopes
 # come to agree, and in the end $\alpha$ has only to shrink them 500 times. Indeed it ends at {glue:text}`final-alpha`.
 
 # %% [markdown]
-# If the parabola is what holds Double CV back, then writing the same objective as a straight line should remove all the variance, even for fair coins. It does.
+# ## What to use when
+#
+# Double CV needs $f$ to have a slope, and then it costs no more evaluations than RLOO. If the slopes are useless, $\alpha$ stays near 0 and we have RLOO again.
+# Take the slopes from the other samples, unless one more evaluation of $f$ is cheap.
+#
+# The talk's problem shows how much the method can give, and not how much it usually gives. {ref}`Chapter 12 <vae>` is the realistic test. First, the
+# next chapter asks whether the control variate has to be linear.
+#
+# ## Exercises
+#
+# **1.** Write the quadratic problem's $f$ as a straight line, with the same values on the bits. Does that change the estimator's mean, or its variance? Train on both for 500 steps.
 
 
-# %%
+# %% tags=["solution"]
 def straight(x):  # equal to `quadratic` on the bits
     return 0.499**2 + 0.002 * x.mean(-1)
 
+
+steps = run.size(quick=8, full=500)
+on_parabola, on_line = maximise(quadratic, steps), maximise(straight, steps)
+print(f"mean probability of a 1, parabola: {on_parabola:.2f}")
+print(f"mean probability of a 1, line: {on_line:.2f}")
+if run.gives_verdicts:
+    assert on_parabola < 0.8 and on_line > 0.95
 
 coins = Bernoulli(logits=torch.zeros(200, device=run.device))
 left_over = estimators.gradient_variance(estimators.DoubleCV(alpha=-1), straight, coins, repeats=20)
 assert left_over.mean() < 1e-12 * known_variances(coins)["RLOO"]
 
-# %% [markdown]
-# So the talk's problem shows how much the method can give, and not how much it usually gives. {doc}`12_binary_vaes` is the realistic test. First, the
-# next chapter asks whether the control variate has to be linear.
+# %% [markdown] tags=["solution"]
+# The mean depends only on the values at the bits, so it is the same. But the control variate is made from the slopes there. On the line every tangent is the chord,
+# so $\alpha = -1$ removes all the variance, even for fair coins.
 
 # %% [markdown]
-# ## Exercises
-#
-# **1.** Two functions agree on all bit vectors and differ between them. Do they give the same
-# estimator?
-#
-# ```{dropdown} Solution
-# They give the same mean, and different variances, as `quadratic` and `straight` do above. The mean depends only on the values at the
-# bits, but the control variate is made from the slopes there.
-# ```
-#
-# **2.** A *one-hot* variable picks one of several classes, and is written as a vector with a single 1. Its class probabilities $\mu$ are the
-# softmax of its logits. What replaces $v\, c$ in {eq}`linear-correction`?
+# **2.** Show that fitting $\alpha$ to the present pair of samples biases the estimator.
+
+# %% tags=["solution"]
+fitted_now = -(rloo * D).sum(1, keepdim=True) / (D * D).sum(1, keepdim=True)
+its_mean = weight @ (rloo + fitted_now * D)
+report.numbers(its_mean=its_mean, exact=exact)
+assert (its_mean - exact).abs().max() > 0.01
+
+# %% [markdown] tags=["solution"]
+# Such an $\alpha$ removes from $R(f)$ its whole component along $D$, signal as well as noise.
+
+# %% [markdown]
+# **3.** A *one-hot* variable picks one of several classes, and is written as a vector with a single 1. Its class probabilities $\mu_i$ are proportional to
+# $e^{\eta_i}$. What replaces $v\, c$ in {eq}`linear-correction`?
 #
 # ```{dropdown} Solution
 # The score is still $x - \mu$, and its covariance is $\operatorname{diag}(\mu) - \mu \mu^\top$. So
 # the correction is $\mu\, (c - \mu \cdot c)$.
 # ```
 #
-# **3.** Derive DisARM's variance in {eq}`quadratic-variance`.
-#
-# ```{dropdown} Solution
-# Let $\delta = x - x'$. Its entries are independent, with mean 0, and $\delta_j^2$ is 1 with probability $2 m_j$ and otherwise 0.
-# By {eq}`disarm`, $G_i = \tfrac12 \kappa (1 - m_i)\, \delta_i \sum_j \delta_j$. So
-# $\E[G_i^2] = \tfrac14 \kappa^2 (1 - m_i)^2\, 2 m_i \big(1 + \sum_{j \ne i} 2 m_j\big)$. Subtract the squared mean
-# $\kappa^2 v_i^2$, and use $v_i = m_i (1 - m_i)$.
-# ```
-#
-# **4.** Show that fitting $\alpha$ to the present pair of samples biases the estimator.
-#
-# ````{dropdown} Solution
-# Such an $\alpha$ removes from $R(f)$ its whole component along $D$, signal as well as noise.
-# ```python
-# greedy = -(rloo * D).sum(1, keepdim=True) / (D * D).sum(1, keepdim=True)
-# print(weight @ (rloo + greedy * D), exact)
-# ```
-# ````
-#
 # ## Further reading
 #
 # The method and its experiments are in {cite:t}`titsias2022`, and the commands for their runs in {cite:t}`double_cv_code`. An earlier
 # unbiased estimator that is built on a Taylor expansion of $f$ is MuProp {cite:p}`gu2016`. {cite:t}`mohamed2020` place control
 # variates among the other ways to lower a gradient's variance.
+
+# %% [markdown] tags=["appendix"]
+# ## Full results
 #
+# (quadratic-table)=
+# ### The quadratic problem
+#
+# RMSprop has a rate of 0.01, a decay of 0.9 and $\epsilon = 10^{-7}$. The entries are geometric means over five seeds.
+
+# %% tags=["hide-input"]
+shown = ratios[[0, *MARKS]].rename(columns="step {:,}".format).rename_axis(index=None, columns=None)
+shown = shown.rename(index={"Double CV, mean-field": "Double CV, slope at the mean"})
+report.table(shown, ".2g", title="Variance over RLOO's at the same logits (lower is better)")
+
+# %% [markdown]
+# (quadratic-closed-forms)=
+# ### The rivals' variances in closed form
+#
+# On bits, $f$ is a constant plus $\kappa \sum_i x_i$, with $\kappa = 0.002 / d$. With two samples and $m_i = \min(\mu_i, 1 - \mu_i)$,
+#
+# $$
+# \begin{aligned}
+# &\Var(\text{R}^*_i) \\
+# &\quad = \tfrac12 \kappa^2 v_i \big(\textstyle\sum_j v_j + 1 - 5 v_i\big), \\
+# &\Var(\text{RLOO}_i) \\
+# &\quad = \tfrac12 \kappa^2 v_i \big(2 \textstyle\sum_j v_j + 1 - 4 v_i\big), \\
+# &\Var(\text{DisARM}_i) = \tfrac12 \kappa^2 v_i (1 - m_i) \\
+# &\qquad \times \big(2 \textstyle\sum_j m_j + 1 - 4 m_i\big).
+# \end{aligned}
+# $$ (quadratic-variance)
+#
+# The sums over $j$ are the noise of the other bits. R\*'s variance follows from expanding $\E[(f - \E f)^2 s_i^2]$, and RLOO's then from {eq}`rloo-gap`.
+#
+# For DisARM, let $\delta = x - x'$. Its entries are independent, with mean 0, and $\delta_j^2$ is 1 with probability $2 m_j$ and otherwise 0.
+# By {eq}`disarm`, $G_i = \tfrac12 \kappa (1 - m_i)\, \delta_i \sum_j \delta_j$. Its mean square is
+# $\tfrac12 \kappa^2 (1 - m_i)^2\, m_i$ times $1 + \sum_{j \ne i} 2 m_j$. Subtract the squared mean
+# $\kappa^2 v_i^2$, and use $v_i = m_i (1 - m_i)$.
+#
+# We check the formulas with {func}`~pbnn_core.estimators.gradient_variance`, which redraws an estimator's gradient many times.
+
+# %%
+few = Bernoulli(logits=torch.linspace(-2, 3, 5, device=run.device))
+for name, formula in known_variances(few).items():
+    measured = estimators.gradient_variance(ESTIMATORS[name](), quadratic, few, repeats=50_000)
+    print(f"{name}: measured over formula {measured.mean() / formula:.2f}")
+    assert abs(measured.mean() / formula - 1) < 0.03
+
+# %% [markdown]
 # How this page was made:
 
 # %% tags=["hide-cell", "nbval-ignore-output"]

@@ -41,6 +41,7 @@ def f(x):
 states = torch.cartesian_prod(*[eta.new_tensor([0, 1])] * d)
 p, s = q.log_prob(states).sum(1).exp(), states - mu
 exact = (p * f(states)) @ s
+report.numbers(exact_gradient=exact)
 
 # %% [markdown]
 # (stein-operators)=
@@ -59,8 +60,11 @@ exact = (p * f(states)) @ s
 # We try it on $h(x) = \sin(x + 1)$, whose own mean is not zero.
 
 # %%
-nodes, masses = np.polynomial.hermite_e.hermegauss(60)  # quadrature for a standard Gaussian
-assert abs(masses @ (np.cos(nodes + 1) - nodes * np.sin(nodes + 1))) < 1e-12
+nodes, masses = np.polynomial.hermite_e.hermegauss(60)  # a weighted sum for a Gaussian's integrals
+masses /= masses.sum()
+h, Ah = np.sin(nodes + 1), np.cos(nodes + 1) - nodes * np.sin(nodes + 1)
+report.numbers(mean_of_h=masses @ h, mean_of_Ah=masses @ Ah)
+assert abs(masses @ Ah) < 1e-12
 
 # %% [markdown]
 # Bits have no derivative, but there is another route. Suppose that we draw $x$ from $q$, and then move it by a random rule that leaves the distribution
@@ -76,7 +80,7 @@ assert abs(masses @ (np.cos(nodes + 1) - nodes * np.sin(nodes + 1))) < 1e-12
 # %% tags=["hide-input"]
 names = ["".join(str(int(bit)) for bit in state) for state in states]
 corners = states.cpu().numpy() @ np.array([[0.45, 0.4], [0, 1], [1, 0]])
-fig, (left, right) = report.figure(1, 2, height=3, width_ratios=[2, 3])
+fig, (left, right) = report.figure(1, 2, height=3.3, width_ratios=[1, 1])
 for k, (name, corner) in enumerate(zip(names, corners, strict=True)):
     for bit in (1, 2, 4):
         left.plot(*corners[[k, k ^ bit]].T, color="0.8", linewidth=0.8, zorder=0)
@@ -88,17 +92,15 @@ for bit in (1, 2, 4):
 left.set(xlim=(-0.3, 1.6), ylim=(-0.15, 1.6), title="The moves from 001")
 left.axis("off")
 shares = (p * estimators.Gibbs()(f, q, states).scalar).cpu()
-right.bar(names, shares, color=report.COLORS["RODEO"])
-right.axhline(0, color="0.3", linewidth=0.8)
-right.set(
-    xlabel="state $x$", ylabel="$q(x)$ × expected change of $f$", title="The bars sum to zero"
-)
+right.barh(names, shares, color=report.COLORS["RODEO"])
+right.axvline(0, color="0.3", linewidth=0.8)
+right.set(xlabel="$q(x)$ × expected change", ylabel="state $x$", title="The bars sum to zero")
 report.glue_figure("gibbs", fig)
 
 # %% [markdown]
 # ```{glue:figure} gibbs
 # :name: fig-gibbs
-# :alt: Left, the eight states as the corners of a cube, with arrows from one corner to its three neighbours. Right, a bar for each state, some above zero and some below.
+# :alt: Left, the eight states as the corners of a cube, with arrows from one corner to its three neighbours. Right, a bar for each state, some positive and some negative.
 #
 # Left: the states of three bits are the corners of a cube; a larger dot is a likelier state. Right: from some states a move tends to raise $f$, and from others to lower it.
 # Weighted by the states' probabilities, these changes cancel exactly. They would for any other function too.
@@ -119,6 +121,7 @@ w = (t * eta).sigmoid()
 flips = torch.arange(8)[:, None] ^ torch.tensor([4, 2, 1])  # the row of each neighbour
 A = eta.new_zeros(8, 8).scatter(1, flips.to(run.device), w / d) - w.mean(1).diag()
 
+report.numbers(mean_of_f=p @ f(states), mean_of_Af=p @ A @ f(states))
 assert (p @ A).abs().max() < 1e-15  # mean zero for every h at once
 assert_close(estimators.Gibbs()(f, q, states).scalar, A @ f(states))
 
@@ -126,29 +129,33 @@ assert_close(estimators.Gibbs()(f, q, states).scalar, A @ f(states))
 # (four-operators)=
 # ## Four operators, one form
 #
-# Why exactly do the bars cancel? Take two neighbours $x$ and $y$, and let $r(x \to y)$ be the weight that the operator at $x$ gives to $y$. In $\E_q[Ah]$, the
+# Why exactly do the bars cancel? Take two neighbours $x$ and $y$, and call the factor that the operator at $x$ gives to $h(y)$ the *rate* $r(x \to y)$. In $\E_q[Ah]$, the
 # edge between them contributes
 #
 # $$
-# \big(q(x)\, r(x \to y) - q(y)\, r(y \to x)\big)\, \big(h(y) - h(x)\big).
+# \begin{aligned}
+# &\big(q(x)\, r(x \to y) - q(y)\, r(y \to x)\big) \\
+# &\quad \times \big(h(y) - h(x)\big).
+# \end{aligned}
 # $$
 #
-# This vanishes if as much probability flows from $x$ to $y$ as back, which is called **detailed balance**. Any weights with that property will do. They need not even be
-# probabilities; then they are the jump rates of a chain in continuous time. With $\rho_i = q(y^i) / q(x) = e^{t_i \eta_i}$, the package's four
+# This vanishes if as much probability flows from $x$ to $y$ as back, which is called **detailed balance**. Any rates with that property will do. They need not even be
+# probabilities; then they say how often a chain in continuous time jumps. With $\rho_i = q(y^i) / q(x) = e^{t_i \eta_i}$, the package's four
 # operators are all of the form
 #
 # $$
 # (Ah)(x) = \sum_i \big(r_i\, h(y^i) - c_i\, h(x)\big).
 # $$ (stein-form)
 #
-# | Operator | $r_i$ | $c_i$ | Why the mean is zero |
-# |---|---|---|---|
-# | Gibbs | $w_i / d$ | the same | Both flows are $q(x)\, q(y^i) / \big(d\, (q(x) + q(y^i))\big)$ |
-# | Minimum probability flow (MPF) | $\sqrt{\rho_i}$ | the same | Both flows are $\sqrt{q(x)\, q(y^i)}$ |
-# | Birth-death | $(1 + \rho_i) / d$ | the same | Both flows are $\big(q(x) + q(y^i)\big) / d$ |
-# | Difference | $1 / d$ | $\rho_i / d$ | It is not a chain, but both terms sum to $\sum_x q(x)\, h(y^i) / d$ |
+# | Operator | $r_i$ | $c_i$ |
+# |---|---|---|
+# | Gibbs | $w_i / d$ | the same |
+# | Minimum probability flow (MPF) | $\sqrt{\rho_i}$ | the same |
+# | Birth-death | $(1 + \rho_i) / d$ | the same |
+# | Difference | $1 / d$ | $\rho_i / d$ |
 #
-# MPF takes its weights, and its name, from a method for fitting models {cite:p}`sohldickstein2009`. Only Gibbs has bounded weights. The others' grow exponentially with $|\eta|$, so once the bits are nearly certain, a rare sample gets a huge weight.
+# The first three have detailed balance. With MPF {cite:p}`sohldickstein2009`, for example, the flow is $\sqrt{q(x)\, q(y^i)}$ in both directions. The last is not a chain, but its
+# {ref}`two terms have the same mean <why-zero>`. Only Gibbs has bounded rates. The others' grow exponentially with $|\eta|$, so once the bits are nearly certain, a rare sample gets a huge rate.
 #
 # A gradient has $d$ entries, so it needs a vector of control variates. REINFORCE's sample is $f s$, and so we apply $A$ to each entry of a function of the same shape, $h s$.
 # At a neighbour the score differs in one entry only: $s(y^i) = s(x) + t_i e_i$, where $e_i$ is the $i$th unit vector. Putting that into {eq}`stein-form` gives
@@ -171,6 +178,7 @@ h = f(states)
 for operator, (r, c) in OPERATORS.items():
     scalar = (r * h[flips] - c * h[:, None]).sum(1)
     vector = scalar[:, None] * s + r * t * h[flips]
+    print(f"{type(operator).__name__:<11} mean {p @ scalar:z.3f}, std {(p @ scalar**2).sqrt():.3f}")
     assert_close(tuple(operator(f, q, states)), (scalar, vector))
     assert abs(p @ scalar) < 1e-12 and (p @ vector).abs().max() < 1e-12
 
@@ -192,6 +200,7 @@ for operator, (r, c) in OPERATORS.items():
 plain = f(states)[:, None] * s
 solution = torch.linalg.pinv(A) @ (exact - plain)
 perfect = plain + A @ solution
+report.numbers(at_state_000=perfect[0], at_state_111=perfect[7], exact=exact)
 assert_close(perfect, exact.expand(8, d))
 
 # %% [markdown]
@@ -201,12 +210,14 @@ assert_close(perfect, exact.expand(8, d))
 #
 # $$
 # \begin{aligned}
-# \Var[f s] &= \Var\big[P(f s)\big] + \E\big[\Var(f(x')\, s(x') \mid x)\big] \\
+# \Var[f s] &= \Var\big[P(f s)\big] \\
+# &\quad + \E\big[\Var(f(x')\, s(x') \mid x)\big] \\
 # &\ge \Var\big[P(f s)\big].
 # \end{aligned}
 # $$ (rao-blackwell-theorem)
 #
-# Replacing a random quantity by its conditional mean can only help. This is the **Rao–Blackwell** theorem, and it tells us that an $h$ which resembles $f$ is a good aim.
+# Replacing a random quantity by its conditional mean can only help. This is the **Rao–Blackwell** theorem, and it tells us that an $h$ which resembles $f$ is a good aim. The talk states both of these results, and
+# both hold on our example.
 
 # %%
 P = A + torch.eye(8, device=run.device)
@@ -218,9 +229,10 @@ def variance(G):
     return p @ (G - exact) ** 2
 
 
+report.numbers(variance=variance(plain), after_a_move=variance(smoothed))
 assert_close(variance(plain), variance(smoothed) + p @ (P @ plain**2 - smoothed**2))
 
-# %% tags=["hide-input"]
+# %% tags=["hide-cell"]
 IDEALS = {
     "that solves the Poisson equation removes all of": (perfect, 1e-20),
     "that is built from the objective itself lowers": (smoothed, 1),
@@ -242,14 +254,17 @@ for words, (G, limit) in IDEALS.items():
 # (rodeo)=
 # ## RODEO
 #
-# With $h = f$, each sample would cost $d$ more passes through $f$, one for each neighbour. We need a **surrogate**: a function that resembles $f$, and is cheap
+# With $h = f$, each sample would cost $d$ more evaluations of $f$, one for each neighbour. We need a **surrogate**: a function that resembles $f$, and is cheap
 # to evaluate at $d + 1$ states.
 #
 # Double CV showed where to get one. At another sample $x_j$ we already know the value $f(x_j)$ and the slope $g_j$, so we can guess that
 # $f(y) \approx f(x_j) + g_j \cdot (y - x_j)$. But far from $x_j$ that guess may need shrinking or bending. So **RODEO** gives its two terms to a small network $H$, which learns how to combine them:
 #
 # $$
-# h_k(y) = \frac1{K-1} \sum_{j \ne k} H\big(f(x_j),\; g_j \cdot (y - x_j)\big).
+# \begin{aligned}
+# h_k(y) = {}&\frac1{K-1} \sum_{j \ne k} \\
+# &H\big(f(x_j),\; g_j \cdot (y - x_j)\big).
+# \end{aligned}
 # $$ (rodeo-surrogate)
 #
 # This is the surrogate for sample $k$. A second output of the network, $H^*$, gives $h^*_k$ in the same way. Their Stein terms take the places of Double CV's two
@@ -257,8 +272,9 @@ for words, (G, limit) in IDEALS.items():
 #
 # $$
 # \begin{aligned}
-# b_k &= \frac1{K-1} \sum_{j \ne k} \big(f(x_j) + (A h_j)(x_j)\big), \\
-# G &= \frac1K \sum_k \Big[ \big(f(x_k) - b_k\big)\, s(x_k) + A(h^*_k s)(x_k) \Big].
+# b_k &= \sum_{j \ne k} \frac{f(x_j) + (A h_j)(x_j)}{K-1}, \\
+# G &= \frac1K \sum_k \Big[ \big(f(x_k) - b_k\big)\, s(x_k) \\
+# &\qquad\qquad + A(h^*_k s)(x_k) \Big].
 # \end{aligned}
 # $$ (rodeo-gradient)
 #
@@ -298,7 +314,9 @@ def arbitrary(value, change):
 
 index = torch.cartesian_prod(torch.arange(8), torch.arange(8)).T
 pairs, weight = states[index], p[index].prod(0)
-assert_close(weight @ rodeo(arbitrary, *inputs(f, pairs), pairs, mu), exact)
+G = rodeo(arbitrary, *inputs(f, pairs), pairs, mu)
+report.numbers(mean_estimate=weight @ G, exact=exact)
+assert_close(weight @ G, exact)
 
 # %% [markdown]
 # (own-rodeo)=
@@ -310,6 +328,9 @@ assert_close(weight @ rodeo(arbitrary, *inputs(f, pairs), pairs, mu), exact)
 # A network learns best when its inputs and outputs are of order 1, whereas $f$ may have any size. So we keep four moving averages. They standardise the two inputs, and
 # give the outputs the size of a typical difference between two values of $f$. The outputs are also multiplied by $d$, to undo the $1/d$ in {eq}`gibbs-operator`. Like the weights, these averages come from *earlier* samples
 # only, or the surrogate would depend on its own sample.
+#
+# We start our class from the same weights as the package's {class}`~pbnn_core.estimators.RODEO`, and give both the same samples, 32 pairs at a step. They learn alike, so their
+# estimates agree step after step.
 
 
 # %%
@@ -340,32 +361,33 @@ class OurRODEO:
         return G.detach()
 
 
-# %% [markdown]
-# We start it from the same weights as the package's {class}`~pbnn_core.estimators.RODEO`, and give both the same samples, 32 pairs at a step. They learn alike, so their
-# estimates agree step after step.
-
-
-# %%
 def package(estimator, x):
     logits = eta.repeat(x.shape[1], 1).requires_grad_()
     estimator(f, Bernoulli(logits=logits), draws=x).sum().backward()
     return logits.grad
 
 
-def total_variance(G):  # exact, from the estimates for all 64 pairs
+def all_estimates(estimator):  # one for each of the 64 pairs
+    return rodeo(estimator.H, *inputs(f, pairs), pairs, mu)
+
+
+def total_variance(G):
     return (weight @ (G - exact).square().sum(-1)).item()
 
 
 theirs = estimators.RODEO(seed=seed)
-ours, progress = OurRODEO(theirs.theta.view(5, 100).to(run.device)), {}
-for step in range(run.size(quick=6, full=1001)):
-    if step % 20 == 0:
-        progress[step] = total_variance(rodeo(ours.H, *inputs(f, pairs), pairs, mu))
+start = theirs.theta.detach().view(5, 100).to(run.device).clone()
+ours, progress = OurRODEO(start), {}
+steps, every = run.size(quick=(10, 2), full=(1000, 20))
+for step in range(steps + 1):
+    if step % every == 0:
+        progress[step] = total_variance(all_estimates(ours))
     x = q.sample((2, 32))
     G = ours(f, mu, x)
     if step < 100:
         assert_close(G, package(theirs, x))
-assert_close(weight @ rodeo(ours.H, *inputs(f, pairs), pairs, mu), exact)  # still unbiased
+report.numbers(first_variance=progress[0], last_variance=progress[steps])
+assert_close(weight @ all_estimates(ours), exact)  # still unbiased
 
 # %% tags=["hide-input"]
 rloo = package(estimators.RLOO(), pairs)
@@ -376,12 +398,12 @@ levels = {
     "Double CV": ("--", total_variance(rloo + best * D)),
     "R*": (":", total_variance(package(estimators.Reinforce(2, baseline=p @ f(states)), pairs))),
 }
-fig, ax = report.figure(height=2.6)
+fig, ax = report.figure(height=3.2)
 for name, (style, level) in levels.items():
     ax.axhline(level, color=report.COLORS[name], linestyle=style, label=name)
 ax.plot(pd.Series(progress), color=report.COLORS["RODEO"], linewidth=2, label="our RODEO")
 ax.set(xlabel="training step of the surrogate", ylabel="total variance", ylim=(0, 0.5))
-fig.legend(loc="outside right center")
+fig.legend(loc="outside upper center", ncols=4, columnspacing=1)
 report.glue_figure("rodeo-learns", fig)
 learned = np.mean([*progress.values()][-10:])
 report.glue("rodeo-three-bits", learned / levels["RLOO"][1], ".2f")
@@ -402,23 +424,13 @@ if run.gives_verdicts:
 # {glue:text}`double-three-bits`.
 
 # %% [markdown]
-# ```{dropdown} How this differs from the authors' code, and the package from this
-# None of the differences touches the mean.
-#
-# - The authors {cite:p}`rodeo_code` do not scale the network's inputs and outputs, and their Adam adds the usual small $\epsilon$ to its divisor. With that $\epsilon$
-#   the network would hardly learn on the problem below, where $|G|^2$ is about $10^{-9}$ in each entry.
-# - They start from RLOO by means of two more coefficients that start at zero, and their learning rate is 0.001.
-# - The package takes any $K$, any of the operators, and variables with more than two classes. It is also faster. For a given $f(x_j)$ the network is piecewise linear in its
-#   second input, so it sorts the 100 kinks once and looks the $d + 1$ inputs up among them, instead of running every unit on every input.
-# ```
-#
 # (rodeo-quadratic)=
 # ## The quadratic problem again
 #
-# Is the more flexible control variate always the better one? The talk does not run RODEO on {ref}`the last chapter's quadratic problem <quadratic>`, so we do. The set-up is the same, with 1,000
-# redraws for each variance. The package's default learning rate was chosen on this problem and on a small autoencoder, with other seeds.
+# Is the more flexible control variate always the better one? The talk does not run RODEO on {ref}`the last chapter's quadratic problem <quadratic>`, so we do. The set-up is the same, and
+# the full results give {ref}`the settings <rodeo-settings>`.
 #
-# As before, variances are compared at the same logits. For that, a Double CV accompanies RODEO on its climb: it adapts its $\alpha$ at every step, but does not move the logits.
+# As before, variances are compared at the same logits. For that, a Double CV runs beside RODEO: it adapts its $\alpha$ at every step, but does not move the logits.
 
 # %% tags=["hide-cell"]
 ESTIMATORS = {
@@ -442,7 +454,7 @@ def over_rloo(estimator, q):
     return found.mean() / rloo.mean()
 
 
-def climb(name, seed):
+def train(name, seed):
     logits = torch.zeros(200, device=run.device, requires_grad=True)
     optimizer = torch.optim.RMSprop([logits], lr=0.01, alpha=0.9, eps=1e-7, maximize=True)
     estimator, companion, rows = ESTIMATORS[name](seed), estimators.DoubleCV(), []
@@ -461,8 +473,8 @@ def climb(name, seed):
 
 
 seeds = range(seed, seed + run.size(quick=1, full=5))
-paths = pb.runs.sweep(climb, {"name": [*ESTIMATORS][:3]}, seeds=seeds, name="quadratic")
-variants = pb.runs.sweep(climb, {"name": [*ESTIMATORS][3:]}, seeds=seeds, name="operators")
+paths = pb.runs.sweep(train, {"name": [*ESTIMATORS][:3]}, seeds=seeds, name="quadratic")
+variants = pb.runs.sweep(train, {"name": [*ESTIMATORS][3:]}, seeds=seeds, name="operators")
 
 
 # %% tags=["hide-input"]
@@ -476,7 +488,7 @@ def draw(ax, rows, column, centre, name):
     report.band(ax, np.array(curve.index), *np.array(curve).T, name, linestyle=style)
 
 
-fig, (left, right) = report.figure(1, 2, height=3)
+fig, (left, right) = report.figure(1, 2, height=3.4)
 for name, path in paths.groupby("name", sort=False):
     draw(left, path, "mean", "mean", name)
 own = paths[paths["name"] == "RODEO"]
@@ -484,8 +496,8 @@ right.axhline(1, color=report.COLORS["RLOO"])
 draw(right, own, "ratio", geometric, "RODEO")
 draw(right, own, "Double CV's ratio", geometric, "Double CV")
 left.set(xlabel="step", ylabel="mean probability of a 1")
-right.set(xlabel="step of RODEO's climb", ylabel="variance over RLOO's", yscale="log")
-left.legend()
+right.set(xlabel="step", ylabel="variance over RLOO's", yscale="log")
+fig.legend(*left.get_legend_handles_labels(), loc="outside upper center", ncols=3)
 report.glue_figure("rodeo-quadratic", fig)
 
 # %% [markdown]
@@ -493,10 +505,11 @@ report.glue_figure("rodeo-quadratic", fig)
 # :name: fig-rodeo-quadratic
 # :alt: Two panels against steps. RODEO raises the probabilities faster than RLOO and slower than Double CV. Its variance drops to half of RLOO's early and falls further late, but Double CV's falls much further.
 #
-# The quadratic problem; bands are the range over five seeds. Left: each estimator's own climb. Right: variances at the logits that RODEO has reached.
+# On the quadratic problem RODEO lies between RLOO and Double CV. Left: each estimator's own training. Right: variances at the logits that RODEO has reached.
+# Shading is the range over five seeds.
 # ```
 
-# %% tags=["hide-input"]
+# %% tags=["hide-cell"]
 at = own.set_index(["step", "seed"])
 over_double = at["ratio"] / at["Double CV's ratio"]
 beats_double = report.claim(
@@ -511,17 +524,9 @@ beats_double = report.claim(
     spec=".1f",
 )
 
-# %% [markdown]
-# Does the choice of operator matter? We repeat RODEO's climb with each of the other three.
-
-# %% tags=["hide-input"]
 every = pd.concat([own.assign(name="Gibbs"), variants])
 ratios = every.set_index(["name", "step", "seed"])["ratio"].sort_index()
 means = ratios.groupby(["name", "step"]).agg(geometric).unstack().loc[every["name"].unique()]
-shown = means[sorted({EVERY, STEPS // 2, STEPS})].rename(columns="step {:,}".format)
-shown["worst seed at the end"] = ratios.xs(STEPS, level="step").groupby("name").max()
-title = "RODEO's variance over RLOO's at the same logits, by operator (lower is better)"
-report.table(shown.rename_axis(index=None, columns=None), title=title)
 _ = report.claim(
     run,
     "rodeo-quadratic",
@@ -533,7 +538,6 @@ _ = report.claim(
     log=True,
 )
 
-# %% tags=["hide-cell"]
 report.glue("early", means.loc["Gibbs", EVERY], ".2f")
 report.glue("final", means.loc["Gibbs", STEPS], ".2f")
 report.glue("rodeo-over-double", geometric(over_double[STEPS]), ".0f")
@@ -547,10 +551,17 @@ if run.gives_verdicts:
 # {glue:text}`rodeo-over-double` times the variance of Double CV. So flexibility does not always pay. The likely reason is that this $f$ is linear on the bits: one
 # coefficient is all there is to learn, and a regression finds it more precisely than gradient steps on 500 weights do.
 #
-# The operator matters most late in the climb, when the logits are large and so are the unbounded weights. The difference operator ends at
-# {glue:text}`difference` times RLOO's variance on average, and differs widely from seed to seed. Gibbs, whose weights are bounded, is the default.
+# The operator matters most late in training, when the logits are large and so are the unbounded rates. Of {ref}`the four <operator-table>`, the difference operator does worst: it ends at
+# {glue:text}`difference` times RLOO's variance on average, and differs widely from seed to seed.
 #
-# RODEO has now beaten Double CV on one toy problem and lost on another. The next chapter tries both on a real model.
+# The talk claims that RODEO has less variance than Double CV, and we test that claim in two halves. This is the first, on toy problems, where RODEO wins on the curved $f$ and loses on the
+# linear one. {ref}`The second half <vae-results>`, in the next chapter, is on the model for which the talk makes the claim. Read the two together.
+
+# %% [markdown]
+# ## What to use when
+#
+# If $f$ is nearly linear, Double CV is simpler and better. If it is far from linear, try RODEO: it needs no more evaluations of $f$, though its own network takes time. Keep the
+# Gibbs operator, which is the package's default, since its rates are bounded.
 
 # %% [markdown]
 # ## Exercises
@@ -562,7 +573,7 @@ if run.gives_verdicts:
 # CV's baseline, divided by $-d$. That is why we multiply the network's outputs by $d$.
 # ```
 #
-# **2.** A bit has logit 10. How large is the difference operator's weight, and how often?
+# **2.** A bit has logit 10. How large is the difference operator's rate, and how often?
 #
 # ```{dropdown} Solution
 # When the bit is 0, $\rho = e^{10} \approx 22{,}000$, which happens once in about 22,000 draws. The
@@ -576,11 +587,77 @@ if run.gives_verdicts:
 # flows between neighbours no longer cancel, and the check over all 64 pairs fails.
 # ```
 #
+# **4.** Which of RODEO's two control variates does the work on the three bits? Train the surrogate with each alone.
+
+
+# %% tags=["solution"]
+class OnlyOne(OurRODEO):
+    def __init__(self, kept):
+        super().__init__(start)
+        self.kept = kept
+
+    def H(self, value, change):
+        h, h_star = super().H(value, change)
+        return (h, 0 * h_star) if self.kept == "global" else (0 * h, h_star)
+
+
+alone = {}
+for kept in ("global", "local"):
+    estimator = OnlyOne(kept)
+    for _ in range(steps):
+        estimator(f, mu, q.sample((2, 32)))
+    alone[kept] = total_variance(all_estimates(estimator))
+report.numbers(neither=progress[0], **alone, both=progress[steps])
+if run.gives_verdicts:
+    assert progress[steps] < alone["local"] < alone["global"] < progress[0]
+
+# %% [markdown] tags=["solution"]
+# The local one does most of it. Each lowers the total variance, and neither matches the two together.
+
+# %% [markdown]
 # ## Further reading
 #
 # {cite:t}`shi2022` is the paper behind this chapter, and {cite:t}`rodeo_code` its code. {cite:t}`stein1972` introduced his operator for another purpose: to bound how far a sum of
 # random variables is from a Gaussian. We meet {eq}`gaussian-stein` again in Part III, where it lets us estimate the gradient of a log-density from samples. {cite:t}`titsias2015` pays for the $d$ more
-# passes through $f$, and sums exactly over one variable at a time.
+# evaluations of $f$, and sums exactly over one variable at a time.
+
+# %% [markdown] tags=["appendix"]
+# ## Full results
+#
+# (why-zero)=
+# ### Why each operator has mean zero
+#
+# | Operator | The flow between $x$ and a neighbour $y$, in either direction |
+# |---|---|
+# | Gibbs | $q(x)\, q(y) / \big(d\, (q(x) + q(y))\big)$ |
+# | MPF | $\sqrt{q(x)\, q(y)}$ |
+# | Birth-death | $\big(q(x) + q(y)\big) / d$ |
+#
+# For the difference operator, both terms of bit $i$ have the mean $\sum_x q(x)\, h(y^i) / d$.
+#
+# (operator-table)=
+# ### The four operators on the quadratic problem
+#
+# The entries are geometric means over five seeds.
+
+# %% tags=["hide-input"]
+shown = means[sorted({EVERY, STEPS // 2, STEPS})].rename(columns="step {:,}".format)
+shown["worst seed at the end"] = ratios.xs(STEPS, level="step").groupby("name").max()
+title = "RODEO's variance over RLOO's at the same logits, by operator (lower is better)"
+report.table(shown.rename_axis(index=None, columns=None), title=title)
+
+# %% [markdown]
+# (rodeo-settings)=
+# ### Settings, and how they differ from the authors'
+#
+# Each variance comes from 1,000 redraws. The package's default learning rate for the surrogate, 0.003, was chosen on this problem and on the kind of model in
+# {ref}`chapter 12 <vae>`, with other seeds. None of the following differences touches the mean.
+#
+# - The authors {cite:p}`rodeo_code` do not scale the network's inputs and outputs, and their Adam adds the usual small $\epsilon$ to its divisor. With that $\epsilon$
+#   the network would hardly learn on the quadratic problem, where $|G|^2$ is about $10^{-9}$ in each entry.
+# - They start from RLOO by means of two more coefficients that start at zero, and their learning rate is 0.001.
+# - The package takes any $K$, any of the operators, and variables with more than two classes. It is also faster than our class. For a given $f(x_j)$ the network is piecewise linear in its
+#   second input, so it sorts the 100 kinks once and looks the $d + 1$ inputs up among them, instead of running every unit on every input.
 #
 # How this page was made:
 

@@ -6,11 +6,9 @@
 # as *credit assignment*. The estimators of Part II do not try. They treat the whole sequence as one draw and blame every
 # choice alike, so their noise grows with its length.
 #
-# {cite:t}`shi_talk` leaves open whether the structure of a chain can remove that noise. We build three estimators, each
-# of which uses more of the structure than the last. The third flips one choice, replays the rest with the same random
-# numbers, and stops when the two paths meet. Its noise does not grow with the length, provided that the paths do meet. A
-# Markov chain's do, and a recurrent network's may not. Nor does less noise always save time, as a model of the CO₂ record
-# will show.
+# {cite:t}`shi_talk` leaves open whether the structure of a sequence can remove that noise. It can: flip one choice, replay the rest with the same random
+# numbers, and stop when the two paths meet. If they do meet, the noise no longer grows with the length. But each gradient takes
+# longer, and on our one real task the plain estimator gets further in equal time.
 
 # %% tags=["parameters", "hide-cell"]
 profile = "full"
@@ -44,35 +42,19 @@ seeds = range(seed, seed + run.size(quick=1, full=5))
 # (chains)=
 # ## A chain of choices
 #
-# In Part II all the bits were drawn at once. Now they come in turn, and each can depend on those before it, as the
-# words of a sentence do, or the moves of a game. A *state* $h_t$ holds all that matters of the past. At step $t$, a
+# In Part II all the bits were drawn at once. Now they come in turn, and each can depend on those before it.
+# A *state* $h_t$ holds all that matters of the past. At step $t$, a
 # *policy* turns the state into a logit $\eta_t$. We draw a bit $x_t$ with probability $\mu_t = \sigma(\eta_t)$, pay a
 # cost $c_t$, and move on to the state $h_{t+1}$. The cost and the next state are functions of $h_t$ and $x_t$. We
 # want the gradient of the expected total cost, $\E[C]$, where $C = c_0 + \dots + c_{T-1}$.
 #
-# Our running example is a *Markov chain*: each bit depends on the past only through the bit before it. So the state is
+# Our running example is a {ref}`Markov chain <stein-operators>`: each bit depends on the past only through the bit before it. So the state is
 # that last bit, which the next one tends to repeat:
 # $\eta_t = a_t + J\,(2 h_t - 1)$. The cost is $(x_t - y_t)^2$. The parameters $a_t$ and the targets $y_t$ are standard
 # Gaussian draws, and the *stickiness* $J$ is 1 unless we say otherwise.
-
-
-# %%
-def markov(a, y, J=1.0):  # a is [T, *batch, 1], and y is [T]
-    a = a.unbind()
-
-    def policy(h, t):
-        return Bernoulli(logits=a[t] + J * (2 * h - 1))
-
-    def step(h, x, t):  # gives the next state, and the cost
-        return x, (x - y[t]).square().sum(-1)
-
-    return policy, step, torch.zeros_like(a[0])  # and the first state
-
-
-# %% [markdown]
-# The expectation is a sum over $2^T$ sequences. With four steps we can list all 16, and have the exact gradient to
-# check against. The same list gives each sequence's costs, and the *scores* of its bits. As in Part II, the score is
-# the derivative of a bit's log-probability in its logit, which is $s_t = x_t - \mu_t$. Its mean is zero.
+#
+# The expectation is a sum over $2^T$ sequences, or *paths*. With four steps we can list all 16, and have the exact gradient to
+# check against. The same list gives each path's costs, and the scores of its bits, $s_t = x_t - \mu_t$.
 
 # %%
 T = 4
@@ -82,27 +64,30 @@ x = torch.cartesian_prod(*[a.new_tensor([0, 1])] * T)  # [16, T]
 q = Bernoulli(logits=a + 2 * pad(x, (1, -1)) - 1)  # pad delays x a step
 p, c, s = q.log_prob(x).sum(1).exp(), (x - y).square(), x - q.probs
 (exact,) = torch.autograd.grad(p @ c.sum(1), a)
+report.numbers(exact=exact)
 
 # %% [markdown]
 # (whole-sequences)=
 # ## Whole sequences
 #
-# We start from the {ref}`score-function estimator <score-function>`, or REINFORCE {cite:p}`williams1992`. Differentiate
+# We start from the {ref}`score-function estimator <score-function>`. Differentiate
 # $\E[C] = \sum_x q(x)\, C$ by the product rule, and use $\nabla q = q\, \nabla \log q$. That gives
 # $\E[\nabla C + C\, \nabla \log q]$. The probability $q(x)$ of a sequence is the product of its steps' probabilities, so
 # its logarithm is a sum, in which step $t$ has the gradient $s_t\, \nabla \eta_t$. Thus
 #
 # $$
-# \nabla\, \E[C] = \E\Big[\nabla C + \sum_t C\, s_t\, \nabla \eta_t\Big].
+# \begin{aligned}
+# &\nabla\, \E[C] \\
+# &\quad = \E\Big[\nabla C + \sum_t C\, s_t\, \nabla \eta_t\Big].
+# \end{aligned}
 # $$ (chain-gradient)
 #
-# On the right the bits are held fixed. So $\nabla C$ and $\nabla \eta_t$ are ordinary derivatives, which autograd
-# takes, through all the states if these have parameters. All that we must supply is the factor $C s_t$, the "gradient
-# in the logit" $\eta_t$. Our three estimators are three replacements $G_t$ for that factor. Each is unbiased if,
+# On the right the bits are held fixed. So $\nabla C$ and $\nabla \eta_t$ are ordinary derivatives, which backpropagation
+# gives. All that we must supply is the factor $C s_t$. Our three estimators are three replacements $G_t$ for that factor. Each is unbiased if,
 # *given the bits before step $t$*, it has the same mean as $C s_t$; those bits fix $\nabla \eta_t$.
 #
-# The first is REINFORCE with a leave-one-out baseline, the RLOO of {eq}`rloo` {cite:p}`kool2019`, applied to whole
-# sequences. The package calls it `whole`. Draw $K$ independent sequences, or *paths*, and average over them
+# The first is the RLOO of {eq}`rloo`, applied to whole
+# sequences. The package calls it `whole`. Draw $K$ independent paths, and average over them
 #
 # $$
 # G_t = \big(C - \bar C\big)\, s_t,
@@ -115,7 +100,9 @@ p, c, s = q.log_prob(x).sum(1).exp(), (x - y).square(), x - q.probs
 # %%
 C = c.sum(1, keepdim=True)
 G = (C[:, None] - C) * s[:, None]  # [this path, the other, T]
-assert_close(torch.einsum("i,j,ijt->t", p, p, G), exact)
+mean = torch.einsum("i,j,ijt->t", p, p, G)
+report.numbers(mean_of_whole=mean, exact=exact)
+assert_close(mean, exact)
 
 # %% [markdown]
 # The trouble is that every bit is blamed for the luck of all $T$ steps. The variance of $C$ grows in proportion to $T$,
@@ -136,7 +123,9 @@ assert_close(torch.einsum("i,j,ijt->t", p, p, G), exact)
 # %%
 to_go = c.flip(1).cumsum(1).flip(1)
 G = (to_go[:, None] - to_go) * s[:, None]
-assert_close(torch.einsum("i,j,ijt->t", p, p, G), exact)
+mean = torch.einsum("i,j,ijt->t", p, p, G)
+report.numbers(mean_of_to_go=mean, exact=exact)
+assert_close(mean, exact)
 
 # %% [markdown]
 # This method, `to_go`, is free, and assumes nothing about the state. But on average it drops only half of the costs. The far future
@@ -158,17 +147,17 @@ for t, number in enumerate(luck):  # with every a_t = 0
     paths[:, t + 1] = number < (2 * paths[:, t] - 1).sigmoid()
     paths[1, t + 1] = (paths[1, t + 1] - float(t == flipped)).abs()
 chances, paths = (2 * paths[:, :-1] - 1).sigmoid(), paths[:, 1:]
-fig, (above, below) = report.figure(2, 1, height=3.4, sharex=True)
+fig, (above, below) = report.figure(2, 1, height=4, sharex=True)
 looks = [("main path", "truth", "-o"), ("side path", "coupled", "--s")]
 for chance, path, (label, color, style) in zip(chances, paths, looks, strict=True):
     look = {"color": report.COLORS[color], "label": label, "markersize": 4}
     above.plot(chance, style[:-1], drawstyle="steps-mid", **look)
     below.plot(path, style, **look)
-above.plot(luck, "x", color=report.COLORS["NN"], label="shared number $u_t$", mew=1.5)
+above.plot(luck, "x", color=report.COLORS["NN"], label="number $u_t$", mew=1.5)
 apart = (paths[0] != paths[1]).nonzero()[:, 0].tolist()
 below.axvspan(apart[0] - 0.5, apart[-1] + 0.5, color="0.92", zorder=0)
-below.text(np.mean(apart), 0.5, "only these costs differ", ha="center", va="center")
-above.set(ylabel="chance $\\mu_t$ of a 1", ylim=(0, 1))
+below.text(np.mean(apart), 0.5, "costs differ", ha="center", va="center")
+above.set(ylabel="chance $\\mu_t$", ylim=(0, 1))
 below.set(xlabel="step $t$", ylabel="bit $x_t$", yticks=[0, 1], xticks=range(12))
 fig.legend(*above.get_legend_handles_labels(), loc="outside upper center", ncols=3)
 report.glue_figure("coupled-picture", fig)
@@ -189,23 +178,34 @@ report.glue_figure("coupled-picture", fig)
 #
 # $$
 # \begin{aligned}
-# G_t &= \mu_t\, F(1)\, (1 - \mu_t) + (1 - \mu_t)\, F(0)\, (0 - \mu_t) \\
+# G_t &= \mu_t\, F(1)\, (1 - \mu_t) \\
+# &\quad + (1 - \mu_t)\, F(0)\, (0 - \mu_t) \\
 # &= \mu_t\, (1 - \mu_t)\, \big(F(1) - F(0)\big).
 # \end{aligned}
 # $$ (chain-coupled)
 #
-# This method is called `coupled`. Replacing a random quantity by its mean over part of the randomness is known as
-# *Rao–Blackwellisation*: it keeps the overall mean, so $G_t$ is unbiased, and it cannot raise the variance. No baseline is
+# This method is called `coupled`. We have replaced a random quantity by its conditional mean, so $G_t$ is unbiased, and by the Rao–Blackwell theorem,
+# {eq}`rao-blackwell-theorem`, its variance cannot have risen. No baseline is
 # needed, since any constant cancels in the difference. One of $F(1)$ and $F(0)$ is the cost of the main path, which we drew
 # anyway. The other takes a side path, and only until the two merge.
 #
-# It is also a Stein control variate, of the kind in {ref}`chapter 11 <stein-operators>`. The Gibbs operator $A$ of {eq}`gibbs-operator`
-# draws a bit afresh, and measures the mean change that this makes. With only one bit, $A(F s)$ is the mean of $F s$ less
-# its drawn value, so $G_t = F s + A(F s)$. Here is the slow way, which replays everything, checked against that operator
-# and against the package.
+# Here is the slow way, which replays everything. We compare it with the package's {class}`~pbnn_core.estimators.Chain`, which takes a policy, a function
+# `step` and the first state.
 
 
 # %%
+def markov(a, y, J=1.0):  # a is [T, *batch, 1], and y is [T]
+    a = a.unbind()
+
+    def policy(h, t):
+        return Bernoulli(logits=a[t] + J * (2 * h - 1))
+
+    def step(h, x, t):  # gives the next state, and the cost
+        return x, (x - y[t]).square().sum(-1)
+
+    return policy, step, torch.zeros_like(a[0])  # and the first state
+
+
 def replay(u, at, bit):  # the total cost and the logits; one bit is forced
     h, total, logits = 0.0, 0.0, []
     for t in range(T):
@@ -215,43 +215,44 @@ def replay(u, at, bit):  # the total cost and the logits; one bit is forced
     return total, logits
 
 
+both = a.new_tensor([0, 1])
 luck = torch.Generator().manual_seed(seed)
-u, G = torch.rand(T, dtype=a.dtype, generator=luck), []
+u, G, replayed = torch.rand(T, dtype=a.dtype, generator=luck), [], []
 for t in range(T):
-    both = a.new_tensor([0, 1])
     F, logits = replay(u, t, both)
     mu = logits[t].sigmoid()
     G.append(mu * (1 - mu) * (F[1] - F[0]))
-
-    coin, at_flip = Bernoulli(logits=logits[t][None]), F.flip(0)[:, None]
-    A_Fs = Gibbs().from_values(F, at_flip, coin, both[:, None]).vector
-    assert_close(F * (both - mu) + A_Fs[:, 0], G[t].expand(2))
+    replayed.append((F, logits[t]))
 
 chain = Chain("coupled", samples=1)
 cost = chain(*markov(a[:, None], y), T, generator=luck.manual_seed(seed))
-assert_close(torch.autograd.grad(cost, a)[0], torch.stack(G))
+(by_package,) = torch.autograd.grad(cost, a)
+report.numbers(by_replay=torch.stack(G), the_package=by_package)
+assert_close(by_package, torch.stack(G))
 
 # %% [markdown]
-# {class}`~pbnn_core.estimators.Chain` does not replay. It starts a side path at every step, and moves all of them
-# together, as one batch. Side paths that meet *each other* also share a future, so it keeps one for each distinct
+# `Chain` does not replay. It starts a side path at every step, and moves all of them
+# together. Side paths that meet *each other* also share a future, so it keeps one for each distinct
 # state. Our chain has two states. So it evaluates `step` three times a step: for the main path, for the new flip, and
 # for all the older side paths at once.
 #
-# With several bits a step, it flips each in turn. If a step picks one of several classes, with probabilities $\mu_k$,
-# it tries every other class, and {eq}`chain-coupled` becomes $G_{t,k} = \mu_k \big(F(k) - \sum_j \mu_j F(j)\big)$.
+# The full results {ref}`extend the method to several bits or classes <coupled-extensions>`, and show that it is a Stein control variate.
 #
 # (forward-check)=
 # ## An exact answer at any length
 #
-# For a chain with few states, the *forward recursion* of hidden Markov models needs no list of sequences. Let $m_t$
+# For a chain with few states, the *forward recursion* needs no list of paths. Let $m_t$
 # be the probability that $x_t = 1$, and $\mu_t(h)$ that probability given the state $h$. Then
 #
 # $$
-# m_t = m_{t-1}\, \mu_t(1) + (1 - m_{t-1})\, \mu_t(0),
+# \begin{aligned}
+# m_t = {}&m_{t-1}\, \mu_t(1) \\
+# &+ (1 - m_{t-1})\, \mu_t(0),
+# \end{aligned}
 # $$ (forward-recursion)
 #
-# and the expected costs follow from the $m_t$. Autograd through this gives the exact gradient. We compare the mean of
-# many estimates with it, at 50 steps. If an estimator is unbiased, its errors are about one standard error in size.
+# and the expected costs follow from the $m_t$. Backpropagation through this gives the exact gradient. At 50 steps, all three estimators
+# {ref}`agree with it on average <chain-unbiased>`.
 
 
 # %%
@@ -271,45 +272,28 @@ def exact_gradient(a, y):
     return torch.autograd.grad(value, a)[0]
 
 
+report.numbers(by_recursion=exact_gradient(a, y), by_listing=exact)
 assert_close(exact_gradient(a, y), exact)
 
+# %% [markdown]
+# (chain-variance)=
+# ## How much variance is saved?
+#
+# Side paths are not free, so we compare at *equal evaluations*. We count the evaluations of `step` that `coupled` makes for
+# one main path, and give the other two methods that many paths. The *gain* of a method is the variance of `whole`
+# divided by its own. We take geometric means over five seeds, each with new $a_t$ and $y_t$.
 
 # %% tags=["hide-input"]
+REPEATS = run.size(quick={"Markov": 10, "recurrent": 10}, full={"Markov": 2000, "recurrent": 300})
+
+
 def estimates(chain, problem, a, y, repeats):  # [T, repeats]
     copies = a.detach()[:, None, None].repeat(1, repeats, 1).requires_grad_()
     cost = chain(*problem(copies, y), len(a))
     return torch.autograd.grad(cost.sum(), copies)[0][..., 0]
 
 
-METHODS, repeats = ["whole", "to_go", "coupled"], run.size(quick=300, full=10_000)
-a, y = torch.randn(2, 50, device=run.device)
-exact, rows = exact_gradient(a.requires_grad_(), y), {}
-for method in METHODS:
-    G = estimates(Chain(method), markov, a, y, repeats)
-    z = (G.mean(1) - exact) / (G.std(1) / repeats**0.5 + 1e-6)
-    assert z.abs().max() < 5
-    rows[method] = [z.square().mean().sqrt().item(), z.abs().max().item()]
-columns = ["root mean square", "largest of the 50 steps"]
-title = "Distance of the mean estimate from the exact gradient, in standard errors"
-report.table(pd.DataFrame(rows, columns).T, title=title)
-
-# %% [markdown]
-# (chain-variance)=
-# ## How much is gained?
-#
-# All three estimators are right on average, so the one with the least variance is the best. But side
-# paths are not free, so we compare at equal cost. We count the evaluations of `step` that `coupled` makes for
-# one main path, and give the other two methods that many paths. The *gain* of a method is the variance of `whole`
-# divided by its own. Each variance is a mean over the $a_t$, from 2,000 estimates (300 for the network below). Five
-# seeds draw new $a_t$ and $y_t$. Gains are ratios, so we average them on a log scale, by their geometric mean.
-#
-# Besides the Markov chain we try the state of a recurrent network, $h_{t+1} = \tanh(g\, W h_t + (2 x_t - 1)\, v)$,
-# with 16 units, a random orthogonal $W$ and a random $v$. One unit feeds the logit, and another is charged its
-# squared distance from $y_t$. The scale $g$ sets its memory. With a small $g$ the network soon forgets a bit. With a large
-# one it is *chaotic*: the smallest difference between two states grows, so it never forgets.
-
-# %% tags=["hide-input"]
-REPEATS = run.size(quick={"Markov": 10, "recurrent": 10}, full={"Markov": 2000, "recurrent": 300})
+METHODS = ["whole", "to_go", "coupled"]
 
 
 def recurrent(a, y, g, W, v):
@@ -362,7 +346,7 @@ def draw(ax, groups, column, method):
     report.band(ax, np.array(curve.index), *np.array(curve).T, method, marker="o", markersize=3)
 
 
-fig, (left, right) = report.figure(1, 2, height=3.1)
+fig, (left, right) = report.figure(1, 2, height=3.4)
 for method in METHODS:
     draw(left, by_length, method, method)
 draw(right, by_stickiness, "gain", "coupled")
@@ -370,6 +354,7 @@ draw(right, by_stickiness, "gain of to_go", "to_go")
 right.axhline(1, color=report.COLORS["whole"], linewidth=1.3)
 left.set(xlabel="length $T$", ylabel="variance", xscale="log", yscale="log", title="$J = 1$")
 left.set_xticks(LENGTHS, map(str, LENGTHS))
+left.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
 right.set(xlabel="stickiness $J$", ylabel="gain over whole", yscale="log", title="$T = 50$")
 fig.legend(*left.get_legend_handles_labels(), loc="outside upper center", ncols=3)
 report.glue_figure("chain-variances", fig)
@@ -379,16 +364,17 @@ report.glue_figure("chain-variances", fig)
 # :name: fig-chain-variances
 # :alt: Left, the variance of whole and of to_go rises in proportion to the length, while that of coupled stays level. Right, the gain of coupled falls as the chain gets stickier, and turns up again at the end; that of to_go is about two or less.
 #
-# The Markov chain, at three evaluations a step. Lines are geometric means over the seeds, and bands their range.
+# On the Markov chain, the variance of `coupled` levels off as the length grows. Every method has three evaluations a step. Shading is the range over the seeds.
 # ```
 
-# %% tags=["hide-input"]
+# %% tags=["hide-cell"]
 verdicts = {}
 verdicts["markov"] = report.claim(
     run,
     "chain-variance",
     "On a Markov chain of 50 steps, replaying each flipped choice with the same random numbers "
-    "(coupled paths) cuts the variance of RLOO's gradient at least twentyfold, for equal work.",
+    "(coupled paths) cuts the variance of RLOO's gradient at least twentyfold, for equal "
+    "evaluations (not equal time).",
     source="book",
     measure="variance ratio, RLOO over coupled",
     values={"a two-state chain of stickiness 1": by_length.get_group(50)["gain"]},
@@ -397,7 +383,6 @@ verdicts["markov"] = report.claim(
     spec=".0f",
 )
 
-# %% tags=["hide-cell"]
 gain, sticky_gain = by_length["gain"].agg(gmean), by_stickiness["gain"].agg(gmean)
 for key, length in {"short": LENGTHS[0], "fifty": 50, "long": LENGTHS[-1]}.items():
     report.glue(f"gain-{key}", gain[length], ".0f")
@@ -412,30 +397,47 @@ if run.gives_verdicts:
 # %% [markdown] tags=["finding"]
 # Beyond about 20 steps the variance of `coupled` stops growing, while that of `whole` grows on. So the gain is {glue:text}`gain-short` at 5 steps,
 # {glue:text}`gain-fifty` at 50 and {glue:text}`gain-long` at 200. At 50 steps, `to_go` gains only
-# {glue:text}`gain-to-go`.
+# {glue:text}`gain-to-go`. These are ratios of variances, and not of speeds: in equal time, on {ref}`the real task below <regimes>`, `coupled` loses to `whole`.
 #
 # What counts is how long the chain is, compared with the time that it takes to forget. A stickier chain keeps its side paths apart
 # for longer, so more costs enter each difference. The gain falls from {glue:text}`gain-loose` at $J = 0.5$ to
-# {glue:text}`gain-sticky` at its lowest. In the stickiest chain it rises again. Our guess is that the other two
-# methods then wait for a rare flip before they learn anything, while `coupled` tries one at every step.
+# {glue:text}`gain-sticky` at its lowest. In the stickiest chain it rises again, perhaps because the other methods must wait for a rare flip, while `coupled` tries one at every step.
 
 # %% [markdown]
-# The recurrent network shows where the gain ends. Its side paths merge only when their states agree to the last
-# digit, so many are alive at once, and the rivals get that many paths.
+# ### A state that remembers
+#
+# In a *recurrent network* the state is a vector, which each step passes through the same layer:
+# $h_{t+1} = \tanh(g\, W h_t + (2 x_t - 1)\, v)$, where $W$ is a random orthogonal matrix and $v$ a random vector. The scale $g$ sets its memory.
+# With a small $g$ the network soon forgets a bit. With a large one it is *chaotic*: the smallest difference between two states grows, so it never forgets.
+#
+# Its side paths merge only when their states agree to the last digit. So many are alive at once, and the rivals get that many paths.
 
 # %% tags=["hide-input"]
-columns = {"evaluations": "evaluations a step", "gain": "gain of coupled"}
-table = by_scale[["evaluations", "gain of to_go", "gain"]].agg(gmean)
-table = table.rename(columns=columns, index=lambda g: f"g = {g:g}").rename_axis(None)
-report.table(table, ".1f", title="A recurrent network over 50 steps; a gain above 1 beats whole")
+fig, ax = report.figure(height=3.1)
+ax.axhline(1, color=report.COLORS["whole"], linewidth=1.3, label="whole")
+draw(ax, by_scale, "gain of to_go", "to_go")
+draw(ax, by_scale, "gain", "coupled")
+ax.set(xlabel="scale $g$ (longer memory to the right)", ylabel="gain over whole")
+ax.set(xscale="log", yscale="log")
+ax.set_xticks(SCALES, map("{:g}".format, SCALES))
+fig.legend(loc="outside upper center", ncols=3)
+report.glue_figure("recurrent-gain", fig)
 
-# %% tags=["hide-input"]
+# %% [markdown]
+# ```{glue:figure} recurrent-gain
+# :name: fig-recurrent-gain
+# :alt: The gain of coupled falls steadily as the network's memory grows, and ends below one. That of to_go stays near two.
+#
+# The longer a recurrent network remembers, the less coupling gains. The paths have 50 steps, and the full results give {ref}`the numbers <recurrent-table>`.
+# ```
+
+# %% tags=["hide-cell"]
 MEMORIES = {0.1: "very short memory", 0.5: "short memory", 1: "long memory", 3: "a chaotic state"}
 verdicts["recurrent"] = report.claim(
     run,
     "chain-variance",
     "When the state is a recurrent network's, coupled paths give a less noisy gradient than "
-    "charging each choice with all later costs (the cost to go), for equal work.",
+    "charging each choice with all later costs (the cost to go), for equal evaluations.",
     source="book",
     measure="variance ratio, cost to go over coupled",
     values={f"{MEMORIES[g]} (g = {g:g})": part["to_go"] / part["coupled"] for g, part in by_scale},
@@ -443,7 +445,6 @@ verdicts["recurrent"] = report.claim(
     log=True,
 )
 
-# %% tags=["hide-cell"]
 report.glue("gain-chaotic", by_scale["gain"].agg(gmean).iloc[-1], ".1f")
 if run.gives_verdicts:
     assert by_scale["gain"].mean().is_monotonic_decreasing
@@ -452,112 +453,18 @@ if run.gives_verdicts:
 # %% [markdown] tags=["finding"]
 # A network that forgets quickly behaves like the Markov chain. In the chaotic one, a side path soon has nothing in
 # common with its main path, and is just one more sample. It serves one bit, whereas each path of `whole` serves all
-# 50. The gain is then {glue:text}`gain-chaotic`: a loss. `Chain` warns when its side paths do not merge, and `to_go`
-# is then the safe choice.
-
-# %% [markdown]
-# (chain-cost)=
-# ## Time and memory
-#
-# Without `Chain`, we could handle one step at a time with an estimator of Part II, whose $f$ calls the estimator of the
-# next step. But with two samples at each level the paths double at every step, and take $2^T$ evaluations. `Chain` should
-# take time and memory in proportion to $T$, provided that the side paths merge. We run the Markov chain at two lengths, with a
-# batch of 100 and two paths, on one CPU thread. The time includes `backward`. The memory is that of all tensors alive
-# at the last step.
-
-# %% tags=["hide-input"]
-SHORT, LONG = run.size(quick=(5, 20), full=(100, 1000))
-
-
-def tensor_bytes():
-    tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor]
-    storages = [each.untyped_storage() for each in tensors if not each.is_meta]
-    return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
-
-
-def effort(method, length, seed):
-    a, y = torch.randn(length, 100, 1, requires_grad=True), torch.randn(length)
-    policy, step, start = markov(a, y)
-    Chain(method)(*markov(a, y), 2).sum().backward()  # the first call of a process is slow
-    row = {}
-
-    def watched(h, x, t):
-        if t == length - 1:
-            row["MB"] = tensor_bytes() / 1e6
-        return step(h, x, t)
-
-    gc.freeze()  # hides all older objects from tensor_bytes
-    began = time.process_time()
-    Chain(method)(policy, step, start, length).sum().backward()
-    row["seconds"] = time.process_time() - began
-    # The hooks make the tensors that autograd keeps visible to Python.
-    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept):
-        Chain(method)(policy, watched, start, length)
-    gc.unfreeze()
-    return row
-
-
-grid = {"method": METHODS, "length": [SHORT, LONG]}
-efforts = pb.runs.sweep(effort, grid, seeds=seeds, name="effort", timings=["seconds", "MB"], jobs=1)
-
-# %% tags=["hide-input", "nbval-ignore-output"]
-table = efforts.pivot_table(["seconds", "MB"], "method", "length", sort=False)
-table.columns = [f"{unit}, {length:,} steps" for unit, length in table.columns]
-report.table(table.rename_axis(None), ".3f", title="The cost of one gradient")
-
-# %% [markdown]
-# Linear growth would multiply each cost by 10, and quadratic growth by 100. We ask for less than 20.
-
-# %% tags=["hide-input", "nbval-ignore-output"]
-at = efforts.set_index(["length", "method", "seed"]).sort_index()
-growth = at.loc[LONG] / at.loc[SHORT]
-NAMES = {"whole": "whole sequences", "to_go": "the cost to go", "coupled": "coupled paths"}
-for what, column in {"time": "seconds", "memory": "MB"}.items():
-    verdicts[what] = report.claim(
-        run,
-        "chain-cost",
-        f"The {what} needed for a Markov chain's gradient grows about linearly with its length.",
-        source="book",
-        measure=f"{what} at 1,000 steps over that at 100",
-        values={NAMES[method]: growth.loc[method, column] for method in METHODS},
-        below=20,
-        log=True,
-        spec=".1f",
-    )
-
-# %% tags=["hide-cell", "nbval-ignore-output"]
-seconds = at.loc[LONG, "seconds"].groupby("method").mean()
-report.glue("slower", seconds["coupled"] / seconds["whole"], ".0f")
-if run.gives_verdicts:
-    assert growth.groupby("method").median().max().max() < 20
-
-# %% [markdown] tags=["finding"]
-# Ten times the steps cost about ten times as much. With so cheap a
-# `step`, the bookkeeping of side paths shows: `coupled` takes {glue:text}`slower` times as long as `whole`, for three
-# times the evaluations.
+# 50. The gain is then {glue:text}`gain-chaotic`: a loss. `Chain` warns when its side paths do not merge.
 
 # %% [markdown]
 # (regimes)=
-# ## Regimes in the CO₂ record
+# ## Does it save time? Regimes in the CO₂ record
 #
 # The CO₂ at Mauna Loa rises for part of each year, and falls for the rest. A *regime-switching model* describes that
-# with a hidden bit $z_t$ for each week. The bits form a Markov chain, and the week's change $y_t$ is Gaussian, with a
-# mean and a std that depend on $z_t$. We take the calendar years that have no missing week, and hold out every third.
-# We fit the model's six numbers to the others by maximum likelihood, and freeze them.
+# with a hidden bit $z_t$ for each week, its *regime*. The bits form a Markov chain, and the week's change $y_t$ is Gaussian, with a
+# mean and a std that depend on $z_t$. We fit this model by maximum likelihood to {glue:text}`training-years` years, freeze it, and hold out
+# {glue:text}`held-out-years` more.
 #
-# Given a year of changes, which regime was each week in? The answer is a posterior over the $2^{52}$ sequences of regimes.
-# As in a {ref}`variational autoencoder <vae>`, we train an *inference network* to approximate it. The network reads the
-# changes of this week and the next seven, and gives the logit of $z_t$ for each value of $z_{t-1}$. That defines a
-# chain of choices $q$. Its negative ELBO is $\E_q[\log q(z) - \log p(z, y)]$, and both logarithms are sums over the weeks.
-# So it is an expected total cost, and this chapter's estimators apply:
-#
-# $$
-# -\text{ELBO} = \E_q \sum_t \big[\log q(z_t \mid z_{t-1}) - \log p(z_t, y_t \mid z_{t-1})\big].
-# $$ (regime-elbo)
-#
-# With two regimes, the forward recursion gives both this and $\log p(y)$ exactly. The *inference gap*,
-# $\log p(y) - \text{ELBO}$, is the KL divergence from $q$ to the true posterior, so 0 is perfect. Nobody needs an
-# estimator for so small a model. We use it because it tells us how far each estimator is from the right answer.
+# Given a year of changes, which regime was each week in? The answer is a posterior over $2^{52}$ sequences.
 
 # %% tags=["hide-input"]
 dates, ppm = pb.datasets.load("co2")
@@ -606,7 +513,6 @@ model = model.detach().round(decimals=3)
 report.glue("training-years", train.shape[1])
 report.glue("held-out-years", held_out.shape[1])
 
-# %% tags=["hide-input"]
 year = held_out[:, -1:]
 weeks = log_joint(model, year)[:, 0].requires_grad_()
 forward = weeks[0, 0]
@@ -614,10 +520,10 @@ for week in weeks[1:]:
     forward = (forward[:, None] + week).logsumexp(0)
 # The evidence's gradient in a week's log-probabilities is the posterior of its two regimes.
 falling = torch.autograd.grad(forward.logsumexp(0), weeks)[0].sum(1)[:, 1]
-fig, (above, below) = report.figure(2, 1, height=3, sharex=True, height_ratios=[2, 1])
+fig, (above, below) = report.figure(2, 1, height=3.8, sharex=True, height_ratios=[3, 2])
 above.plot(year, "o", color=report.COLORS["data"], markersize=3)
 for mean, name, style in zip(model[1], ["rising", "falling"], ["--", ":"], strict=True):
-    above.axhline(mean, color="0.4", linestyle=style, label=f"mean of the {name} regime")
+    above.axhline(mean, color="0.4", linestyle=style, label=f"mean when {name}")
 below.fill_between(range(WEEKS), falling, color=report.COLORS["HMC"], step="mid")
 above.set(ylabel="change $y_t$, ppm")
 below.set(xlabel="week of the year $t$", ylabel="P(falling)", ylim=(0, 1))
@@ -630,8 +536,23 @@ report.glue_figure("regime-picture", fig)
 # :alt: Above, the noisy weekly changes of one year, around the means of two regimes. Below, the probability of the falling regime, which is near one in the summer and near zero in the rest of the year.
 #
 # A held-out year, and the exact posterior probability that each week is in the falling regime. One week's change is too
-# noisy to tell, so the inference network must weigh it with its neighbours'.
+# noisy to tell, so it must be read with its neighbours'.
 # ```
+#
+# As in a {ref}`variational autoencoder <vae>`, we train a network to approximate that posterior. It reads the
+# changes of this week and the next seven, and gives the logit of $z_t$ for each value of $z_{t-1}$. That defines a
+# chain of choices $q$. Its negative ELBO is a sum over the weeks, so it is an expected total cost:
+#
+# $$
+# \begin{aligned}
+# -\text{ELBO} = \E_q \sum_t \big[&\log q(z_t \mid z_{t-1}) \\
+# - {}&\log p(z_t, y_t \mid z_{t-1})\big].
+# \end{aligned}
+# $$ (regime-elbo)
+#
+# With two regimes, the forward recursion gives both this and the evidence $p(y)$ exactly. The *inference gap*,
+# $\log p(y) - \text{ELBO}$, is the KL divergence from $q$ to the true posterior, so 0 is perfect. Nobody needs an
+# estimator for so small a model. We use it because it tells us how far each estimator is from the right answer.
 #
 # Here is {eq}`regime-elbo` as a policy and a step for `Chain`. This cost depends on the logits directly, through
 # $\log q$, so {eq}`chain-gradient` has a term $\nabla C$. But that term is a sum of scores, whose mean is zero. We
@@ -672,20 +593,16 @@ def exact_negative_elbo(network, y):
 network = pb.mlp(AHEAD, 32, 2).double()
 with torch.no_grad():
     sampled = negative_elbo(Chain(samples=1000), network, train)
-assert abs(sampled / exact_negative_elbo(network, train) - 1) < 0.02
+    by_recursion = exact_negative_elbo(network, train)
+print(f"sampled {sampled:.0f}, by the recursion {by_recursion:.0f}")
+assert abs(sampled / by_recursion - 1) < 0.02
 
 # %% [markdown]
-# We train on {glue:text}`training-years` years and judge on {glue:text}`held-out-years`. Each of our methods draws two
-# paths a year. One control is the exact gradient, and another is `whole` with six paths, which takes as many
-# evaluations as `coupled`. The rivals come from Pyro {cite:p}`bingham2019`, a library for
-# probabilistic programming, and draw one path. Its `TraceGraph_ELBO` finds out
-# which costs depend on each choice, and we give it a moving average as the baseline. Its `Trace_ELBO` has no baseline.
-#
-# All use Adam with a rate of 0.03 and $\beta_2 = 0.9$, which did best for the exact gradient on the training years in
-# a pilot run. They run on the CPU, with torch's and Pyro's checks of the drawn distributions off.
+# We train the network with each of our three methods, on two paths for each year. We add two controls: the exact gradient, and `whole` with six paths, which takes as many
+# evaluations as `coupled`. The full results give {ref}`the settings, and two estimators from the library Pyro <regime-table>`.
 
 
-# %% tags=["hide-input"]
+# %% tags=["hide-cell"]
 def in_pyro(method, network, y):
     """A function that adds Pyro's estimate to the network's gradients."""
     switch, mean, log_std = model.to(y)
@@ -754,31 +671,27 @@ training = pb.runs.sweep(
 # %% tags=["hide-input"]
 curves = training.groupby(["method", "update"], sort=False)
 curves = curves.agg(seconds=("seconds", "mean"), gap=("gap", "mean"))
-fig, axes = report.figure(1, 2, height=3.4, sharey=True)
-for method in UPDATES:
+fig, axes = report.figure(1, 2, height=3.8, sharey=True)
+for method in [*CHAINS, "exact"]:
     curve = curves.loc[method].reset_index()
     color = report.COLORS[{"exact": "truth"}.get(method, method.split(",")[0])]
-    style = "--" if method in ("exact", "Pyro, Trace", "whole, 6 paths") else "-"
+    style = "--" if method in ("exact", "whole, 6 paths") else "-"
     for ax, column in zip(axes, ["update", "seconds"], strict=True):
         ax.loglog(curve[column], curve["gap"], style, color=color, label=method)
-axes[0].set(xlabel="updates", ylabel="log p(y) − ELBO, nats a year")
-axes[1].set(xlabel="seconds on one CPU thread")
-fig.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
+axes[0].set(xlabel="updates", ylabel="inference gap, nats a year")
+axes[1].set(xlabel="seconds")
+fig.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
 report.glue_figure("regime-training", fig)
 
 # %% [markdown]
 # ```{glue:figure} regime-training
 # :name: fig-regime-training
-# :alt: The gap against updates and against seconds, on logarithmic axes. Per update, coupled follows the exact gradient closely, and whole and to_go level off above it. Against time, coupled lags behind them, and Pyro's two curves lie further right still.
+# :alt: The gap against updates and against seconds, on logarithmic axes. Per update, coupled follows the exact gradient closely, and whole and to_go level off above it. Against time, coupled lags behind them all.
 #
-# The inference gap on the held-out years, as a mean over three seeds. Lower is better.
+# Of the three estimators, `coupled` is the best for its updates and the worst for its time. The gap is on the held-out years, as a mean over three seeds on one CPU thread. Lower is better.
 # ```
 
-# %% [markdown]
-# In the table, the final gap is the mean over the last 15% of a run, and "equal time" is the length of the run of
-# `whole`.
-
-# %% tags=["hide-input", "nbval-ignore-output"]
+# %% tags=["hide-cell", "nbval-ignore-output"]
 runs = training.set_index(["method", "seed"]).sort_index()
 last = runs[runs["update"] > 0.85 * runs.index.get_level_values("method").map(UPDATES)]
 final = last["gap"].groupby(["method", "seed"]).mean()
@@ -787,65 +700,52 @@ budget = ends.loc["whole", "seconds"].mean()
 in_time = runs.groupby(["method", "seed"]).apply(
     lambda part: np.interp(budget, part["seconds"], part["gap"])
 )
-table = {
-    "updates": pd.Series(UPDATES),
-    "ms an update": (1000 * ends["seconds"] / ends["update"]).groupby("method").mean(),
-    "final gap": final.groupby("method").agg(report.mean_and_error),
-    "gap in equal time": in_time.groupby("method").agg(report.mean_and_error),
-}
-title = "Inference gaps in nats a year, ± the standard error over seeds (lower is better)"
-report.table(pd.DataFrame(table).loc[list(UPDATES)], ".0f", title=title)
-
-# %% tags=["hide-input", "nbval-ignore-output"]
-verdicts["pyro"] = report.claim(
+ms = (1000 * ends["seconds"] / ends["update"]).groupby("method").mean()
+verdicts["equal time"] = report.claim(
     run,
     "regimes",
-    "In inferring hidden regimes of the CO₂ record, our estimators for chains reach a better ELBO "
-    "than Pyro's TraceGraph_ELBO in equal time.",
+    "In inferring hidden regimes of the CO₂ record, coupled paths reach a better ELBO than RLOO "
+    "on whole sequences in equal time.",
     source="book",
-    measure="our ELBO less Pyro's, nats a year",
-    values={NAMES[m]: in_time["Pyro, TraceGraph"] - in_time[m] for m in METHODS},
+    measure="ELBO of coupled paths less RLOO's, nats a year",
+    values={
+        "RLOO with two paths": in_time["whole"] - in_time["coupled"],
+        "RLOO with six paths": in_time["whole, 6 paths"] - in_time["coupled"],
+    },
     above=0,
-    spec=".1f",
 )
 
-# %% tags=["hide-cell", "nbval-ignore-output"]
-ended, ms = final.groupby("method").mean(), table["ms an update"]
+ended, soon = final.groupby("method").mean(), in_time.groupby("method").mean()
 for key, method in {"coupled": "coupled", "whole": "whole", "six": "whole, 6 paths"}.items():
     report.glue(f"gap-{key}", ended[method], ".2f")
+    report.glue(f"equal-time-{key}", soon[method], ".2f")
 report.glue("gap-exact", ended["exact"], ".2f")
 report.glue("coupled-update", ms["coupled"] / ms["whole"], ".0f")
-report.glue("pyro-update", ms["Pyro, TraceGraph"] / ms["to_go"], ".0f")
 if run.gives_verdicts:
-    soon = in_time.groupby("method").mean()
+    assert verdicts["equal time"] == "does not hold"
     assert ended["exact"] < ended["coupled"] < min(ended["whole"], ended["to_go"])
     assert ended["to_go"] > 0.8 * ended["whole"] and soon["whole, 6 paths"] < soon["coupled"]
     assert ended["whole, 6 paths"] < 2 * ended["coupled"]
-    assert soon[METHODS].max() < soon["Pyro, TraceGraph"] / 5
 
 # %% [markdown] tags=["finding"]
-# All three methods beat `TraceGraph_ELBO` by far in equal time, mostly because one of its updates takes
-# {glue:text}`pyro-update` times as long as one of `to_go`. The plainer `Trace_ELBO` has quick updates, and is the closer
-# rival. Pyro's runs were stopped while they were still improving,
-# so they say nothing of where it would end.
-#
 # Update for update, `coupled` follows the exact gradient closely. It ends at a gap of {glue:text}`gap-coupled` nats a
-# year, against {glue:text}`gap-exact` for the exact gradient and {glue:text}`gap-whole` for `whole`. But its updates
-# take {glue:text}`coupled-update` times as long, and `whole` with six paths ends at {glue:text}`gap-six` in much less
-# time. On this problem coupling buys a slightly better fit and no time, and `to_go` buys nothing.
+# year, against {glue:text}`gap-exact` for the exact gradient, {glue:text}`gap-whole` for `whole` and {glue:text}`gap-six` for `whole` with six paths. And `to_go` buys nothing.
+#
+# **But in equal time, coupled paths lose.** Keeping track of side paths makes each update take {glue:text}`coupled-update` times as long. In the time of `whole`'s run,
+# `coupled` has only reached a gap of {glue:text}`equal-time-coupled`, where `whole` has {glue:text}`equal-time-whole`, or {glue:text}`equal-time-six` with six paths.
 #
 # A likely reason is that an ELBO is kind to `whole`. If $q$ is the true posterior, the total cost
 # $\log q(z) - \log p(z, y)$ equals $-\log p(y)$ on *every* path, so $C - \bar C$ is zero. The noise of `whole` thus
 # fades as $q$ nears the posterior. A cost to go has no such property.
 
 # %% [markdown]
-# ## Which method?
+# ## What to use when
 #
 # | If | Take |
 # |---|---|
 # | There are few states, and you can list them | No estimator: the forward recursion |
-# | The state soon forgets a choice, and a step has few bits or classes | `coupled` |
-# | The state remembers, or the vocabulary is large | `to_go` |
+# | The state soon forgets, and evaluations are what is costly | `coupled`; time it against `whole` |
+# | The state remembers, or a step has many classes | `to_go` |
 # | The cost is a negative ELBO, whose total becomes nearly constant | `whole` first, with several paths |
 #
 # ## Exercises
@@ -873,6 +773,29 @@ if run.gives_verdicts:
 # a time that grows as $T^2$.
 # ```
 #
+# **4.** Train the $a_t$ of a Markov chain of 30 steps to lower its cost, with each method at three evaluations a step. How near does each come to the least possible cost in 40 updates?
+
+# %% tags=["solution"]
+targets, bits = torch.randn(30, dtype=torch.float64), torch.tensor([0.0, 1.0])
+costs = (bits - targets[:, None]) ** 2
+excess = {}
+for method, samples in {"whole": 3, "to_go": 3, "coupled": 1}.items():
+    a = torch.zeros(30, 20, 1, dtype=torch.float64, requires_grad=True)  # 20 separate runs
+    chain, optimizer = Chain(method, samples), torch.optim.Adam([a], lr=0.2)
+    for _ in range(run.size(quick=2, full=40)):
+        optimizer.zero_grad()
+        chain(*markov(a, targets), 30).sum().backward()
+        optimizer.step()
+    cost = expected_cost(a.detach() + 2 * bits - 1, costs).mean()
+    excess[method] = cost - costs.amin(1).sum()
+    print(f"{method}: {excess[method]:.2f} above the least cost")
+if run.gives_verdicts:
+    assert excess["coupled"] < excess["to_go"] < excess["whole"]
+
+# %% [markdown] tags=["solution"]
+# The less noise, the further the same updates go. These are equal evaluations, not equal times, so time the three loops before you choose.
+
+# %% [markdown]
 # ## Further reading
 #
 # {cite:t}`schulman2015` derive unbiased gradients for any graph of random and deterministic steps; a chain is the
@@ -880,7 +803,185 @@ if run.gives_verdicts:
 # note the likeness to Gibbs sampling. {cite:t}`mohamed2020` survey Monte Carlo gradients, with coupling among the
 # ways to lower their variance. {cite:t}`arya2022` make automatic differentiation follow discrete changes through
 # whole programs, Markov chains among them.
+
+# %% [markdown] tags=["appendix"]
+# ## Full results
 #
+# (coupled-extensions)=
+# ### More on coupled paths
+#
+# With several bits a step, `Chain` flips each in turn. If a step picks one of several classes, with probabilities $\mu_k$,
+# it tries every other class, and {eq}`chain-coupled` becomes $G_{t,k} = \mu_k \big(F(k) - \sum_j \mu_j F(j)\big)$.
+#
+# The estimator is also a Stein control variate. The Gibbs operator $A$ of {eq}`gibbs-operator`
+# draws a bit afresh, and measures the mean change that this makes. With only one bit, $A(F s)$ is the mean of $F s$ less
+# its drawn value, so $G_t = F s + A(F s)$, whichever value was drawn. We check that at each step of the chapter's replay.
+
+# %%
+for t, (F, eta) in enumerate(replayed):
+    coin, at_flip = Bernoulli(logits=eta[None]), F.flip(0)[:, None]
+    A_Fs = Gibbs().from_values(F, at_flip, coin, both[:, None]).vector
+    by_operator = F * (both - eta.sigmoid()) + A_Fs[:, 0]
+    assert_close(by_operator, G[t].expand(2))
+report.numbers(by_operator=by_operator, by_replay=G[-1])
+
+# %% [markdown]
+# (chain-unbiased)=
+# ### No bias at 50 steps
+#
+# We compare the mean of 10,000 estimates with the forward recursion's gradient. If an estimator is unbiased, its errors are about one standard error in size.
+
+# %% tags=["hide-input"]
+repeats = run.size(quick=300, full=10_000)
+a, y = torch.randn(2, 50, device=run.device)
+exact, rows = exact_gradient(a.requires_grad_(), y), {}
+for method in METHODS:
+    G = estimates(Chain(method), markov, a, y, repeats)
+    z = (G.mean(1) - exact) / (G.std(1) / repeats**0.5 + 1e-6)
+    assert z.abs().max() < 5
+    rows[method] = [z.square().mean().sqrt().item(), z.abs().max().item()]
+columns = ["root mean square", "largest of the 50 steps"]
+title = "Distance of the mean estimate from the exact gradient, in standard errors"
+report.table(pd.DataFrame(rows, columns).T, title=title)
+
+# %% [markdown]
+# (recurrent-table)=
+# ### The recurrent network
+#
+# It has 16 units. One feeds the logit, and another is charged its squared distance from $y_t$. Each variance is a mean over the $a_t$, from 300 estimates
+# (2,000 for the Markov chain).
+
+# %% tags=["hide-input"]
+columns = {"evaluations": "evaluations a step", "gain": "gain of coupled"}
+table = by_scale[["evaluations", "gain of to_go", "gain"]].agg(gmean)
+table = table.rename(columns=columns, index=lambda g: f"g = {g:g}").rename_axis(None)
+report.table(table, ".1f", title="A recurrent network over 50 steps; a gain above 1 beats whole")
+
+# %% [markdown]
+# (chain-cost)=
+# ### Time and memory
+#
+# Without `Chain`, we could handle one step at a time with an estimator of Part II, whose $f$ calls the estimator of the
+# next step. But with two samples at each level the paths double at every step, and take $2^T$ evaluations. `Chain` should
+# take time and memory in proportion to $T$, provided that the side paths merge. We run the Markov chain at two lengths, with a
+# batch of 100 and two paths, on one CPU thread. The time includes `backward`. The memory is that of all tensors alive
+# at the last step.
+
+# %% tags=["hide-input"]
+SHORT, LONG = run.size(quick=(5, 20), full=(100, 1000))
+
+
+def tensor_bytes():
+    tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor]
+    storages = [each.untyped_storage() for each in tensors if not each.is_meta]
+    return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+
+
+def effort(method, length, seed):
+    a, y = torch.randn(length, 100, 1, requires_grad=True), torch.randn(length)
+    policy, step, start = markov(a, y)
+    Chain(method)(*markov(a, y), 2).sum().backward()  # the first call of a process is slow
+    row = {}
+
+    def watched(h, x, t):
+        if t == length - 1:
+            row["MB"] = tensor_bytes() / 1e6
+        return step(h, x, t)
+
+    gc.freeze()  # hides all older objects from tensor_bytes
+    began = time.process_time()
+    Chain(method)(policy, step, start, length).sum().backward()
+    row["seconds"] = time.process_time() - began
+    # The hooks make the tensors that autograd keeps visible to Python.
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept):
+        Chain(method)(policy, watched, start, length)
+    gc.unfreeze()
+    return row
+
+
+grid = {"method": METHODS, "length": [SHORT, LONG]}
+efforts = pb.runs.sweep(effort, grid, seeds=seeds, name="effort", timings=["seconds", "MB"], jobs=1)
+
+# %% tags=["hide-input", "nbval-ignore-output"]
+table = efforts.pivot_table(["seconds", "MB"], "method", "length", sort=False)
+table.columns = [f"{unit}, {length:,} steps" for unit, length in table.columns]
+report.table(table.rename_axis(None), ".3f", title="The cost of one gradient")
+
+# %% [markdown]
+# Linear growth would multiply each cost by 10, and quadratic growth by 100. We ask for less than 20.
+
+# %% tags=["hide-cell", "nbval-ignore-output"]
+at = efforts.set_index(["length", "method", "seed"]).sort_index()
+growth = at.loc[LONG] / at.loc[SHORT]
+NAMES = {"whole": "whole sequences", "to_go": "the cost to go", "coupled": "coupled paths"}
+for what, column in {"time": "seconds", "memory": "MB"}.items():
+    verdicts[what] = report.claim(
+        run,
+        "chain-cost",
+        f"The {what} needed for a Markov chain's gradient grows about linearly with its length.",
+        source="book",
+        measure=f"{what} at 1,000 steps over that at 100",
+        values={NAMES[method]: growth.loc[method, column] for method in METHODS},
+        below=20,
+        log=True,
+        spec=".1f",
+    )
+
+seconds = at.loc[LONG, "seconds"].groupby("method").mean()
+report.glue("slower", seconds["coupled"] / seconds["whole"], ".0f")
+if run.gives_verdicts:
+    assert growth.groupby("method").median().max().max() < 20
+
+# %% [markdown] tags=["finding"]
+# Ten times the steps cost about ten times as much. With so cheap a
+# `step`, the bookkeeping of side paths shows: `coupled` takes {glue:text}`slower` times as long as `whole`, for three
+# times the evaluations.
+
+# %% [markdown]
+# (regime-table)=
+# ### The CO₂ record
+#
+# We take the calendar years that have no missing week, and hold out every third. All methods use Adam with a rate of 0.03 and $\beta_2 = 0.9$, which were chosen with the exact
+# gradient on the training years. They run on the CPU, with torch's and Pyro's checks of the drawn distributions off.
+#
+# Pyro {cite:p}`bingham2019` is a library for probabilistic programming, and its two estimators draw one path. `TraceGraph_ELBO` finds out
+# which costs depend on each choice, and we give it a moving average as the baseline. `Trace_ELBO` has no baseline.
+#
+# The final gap is the mean over the last 15% of a run. "Equal time" is the length of the run of `whole`; only `coupled` and `TraceGraph_ELBO` were run for much longer than that.
+
+# %% tags=["hide-input", "nbval-ignore-output"]
+table = {
+    "updates": pd.Series(UPDATES),
+    "ms an update": ms,
+    "final gap": final.groupby("method").agg(report.mean_and_error),
+    "gap in equal time": in_time.groupby("method").agg(report.mean_and_error),
+}
+title = "Inference gaps in nats a year, ± the standard error over seeds (lower is better)"
+report.table(pd.DataFrame(table).loc[list(UPDATES)], ".0f", title=title)
+
+# %% tags=["hide-cell", "nbval-ignore-output"]
+verdicts["pyro"] = report.claim(
+    run,
+    "regime-table",
+    "In inferring hidden regimes of the CO₂ record, our estimators for chains reach a better ELBO "
+    "than Pyro's TraceGraph_ELBO in equal time.",
+    source="book",
+    measure="our ELBO less Pyro's, nats a year",
+    values={NAMES[m]: in_time["Pyro, TraceGraph"] - in_time[m] for m in METHODS},
+    above=0,
+    spec=".1f",
+)
+report.glue("pyro-update", ms["Pyro, TraceGraph"] / ms["to_go"], ".0f")
+if run.gives_verdicts:
+    assert soon[METHODS].max() < soon["Pyro, TraceGraph"] / 5
+
+# %% [markdown] tags=["finding"]
+# All three methods beat `TraceGraph_ELBO` by far in equal time, mostly because one of its updates takes
+# {glue:text}`pyro-update` times as long as one of `to_go`. The plainer `Trace_ELBO` has quick updates, and is the closer
+# rival. Pyro's runs were stopped while they were still improving,
+# so they say nothing of where it would end.
+
+# %% [markdown]
 # How this page was made:
 
 # %% tags=["hide-cell", "nbval-ignore-output"]
