@@ -323,7 +323,7 @@ if run.gives_verdicts:
 # G = \tfrac12 \big(f(x) - f(x')\big)\, (x - x')\, \sigma(|\eta|).
 # $$ (disarm)
 #
-# From here on we cannot list every outcome. So we draw `N` independent estimates, and allow their mean an error of five *standard errors*,
+# With continuous noise such as $u$, we cannot list every outcome. So we draw `N` independent estimates, and allow their mean an error of five *standard errors*,
 # each of which is the estimates' std over the root of `N`.
 
 # %%
@@ -493,7 +493,7 @@ report.glue_figure("tangents", fig)
 # Straight-through has whatever bias $f$ gives it, and we cannot turn that down. A **relaxation** gives us a dial. It replaces the
 # bits by continuous variables that are nearly bits, to which the pathwise gradient applies.
 #
-# Add noise to the logit: $z = \eta + \log \frac{u}{1 - u}$, with $u$ uniform. Then $z > 0$ exactly when $u > 1 - \mu$, so
+# Add noise to the logit: $z = \eta - \log \frac{u}{1 - u}$, with $u$ uniform. Then $z > 0$ exactly when $u < \mu$, so
 # $\mathbf 1[z > 0]$ is a bit with the right probability. Now replace that step by the smooth $\sigma(z / \tau)$
 # ({numref}`fig-temperature`, left). The **temperature** $\tau$ sets its width. This is **Gumbel-Softmax**
 # {cite:p}`jang2017`, also called the Concrete relaxation {cite:p}`maddison2017`; the name comes from its form for more than two classes.
@@ -502,13 +502,13 @@ report.glue_figure("tangents", fig)
 # G = \nabla_\eta f\big(\sigma(z / \tau)\big).
 # $$ (gumbel-softmax)
 #
-# The package draws its noise in another order, so here we compare means and mean squares, and not single draws.
+# The package draws noise of its own, so `is_like` compares its mean and mean square with ours. Both miss the exact gradient.
 
 
 # %%
 def gumbel_softmax(tau, n):
     logits = eta.repeat(n, 1).requires_grad_()
-    z = logits + uniform(n).logit()
+    z = logits - uniform(n).logit()
     return torch.autograd.grad(f((z / tau).sigmoid()).sum(), logits)[0]
 
 
@@ -575,7 +575,7 @@ if run.gives_verdicts:
 # function, but $f - c$ is small, and so is the noise that it brings.
 #
 # One step remains. The score $s(x)$ belongs to the bits, so we write the second part as an average over $x$ first, and then over
-# a noisy logit $\tilde z$ drawn *given* $x$. To draw it, confine $u$ to $(1 - \mu, 1)$ if the bit is 1, and to $(0, 1 - \mu)$ if it
+# a noisy logit $\tilde z$ drawn *given* $x$. To draw it, confine $u$ to $(0, \mu)$ if the bit is 1, and to $(\mu, 1)$ if it
 # is 0. The logits now act in two places: on the probability of $x$, which gives a score term, and on $\tilde z$, which
 # gives a pathwise one. Together with the first part, that makes **REBAR** {cite:p}`tucker2017`:
 #
@@ -594,9 +594,9 @@ if run.gives_verdicts:
 def rebar(c, n):
     logits = eta.repeat(n, 1).requires_grad_()
     chance, (u, u2) = logits.sigmoid(), uniform(2, n)
-    z = logits + u.logit()
+    z = logits - u.logit()
     x = (z > 0).double()
-    z_given_x = logits + torch.where(z > 0, 1 - chance * u2, (1 - chance) * u2).logit()
+    z_given_x = logits - torch.where(z > 0, chance * u2, 1 - (1 - chance) * u2).logit()
     free, given = c(z), c(z_given_x)
     (pathwise,) = torch.autograd.grad((free - given).sum(), logits, create_graph=True)
     return (f(x) - given)[:, None] * (x - mu) + pathwise
@@ -922,7 +922,7 @@ if run.gives_verdicts:
 report.table(summary, ".3f", title="Bias, and total variance times evaluations, on the three bits")
 
 # %% [markdown]
-# How this page was made:
+# ### How this page was made
 
 # %% tags=["hide-cell", "nbval-ignore-output"]
 report.provenance(run)

@@ -575,7 +575,7 @@ for name, formula in known_variances(few).items():
     assert abs(measured.mean() / formula - 1) < 0.03
 
 # %% [markdown]
-# How this page was made:
+# ### How this page was made
 
 # %% tags=["hide-cell", "nbval-ignore-output"]
 report.provenance(run)

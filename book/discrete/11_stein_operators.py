@@ -150,11 +150,11 @@ assert_close(estimators.Gibbs()(f, q, states).scalar, A @ f(states))
 # | Operator | $r_i$ | $c_i$ |
 # |---|---|---|
 # | Gibbs | $w_i / d$ | the same |
-# | Minimum probability flow (MPF) | $\sqrt{\rho_i}$ | the same |
+# | MPF | $\sqrt{\rho_i}$ | the same |
 # | Birth-death | $(1 + \rho_i) / d$ | the same |
 # | Difference | $1 / d$ | $\rho_i / d$ |
 #
-# The first three have detailed balance. With MPF {cite:p}`sohldickstein2009`, for example, the flow is $\sqrt{q(x)\, q(y^i)}$ in both directions. The last is not a chain, but its
+# The first three have detailed balance. With *minimum probability flow* (MPF) {cite:p}`sohldickstein2009`, for example, the flow is $\sqrt{q(x)\, q(y^i)}$ in both directions. The last is not a chain, but its
 # {ref}`two terms have the same mean <why-zero>`. Only Gibbs has bounded rates. The others' grow exponentially with $|\eta|$, so once the bits are nearly certain, a rare sample gets a huge rate.
 #
 # A gradient has $d$ entries, so it needs a vector of control variates. REINFORCE's sample is $f s$, and so we apply $A$ to each entry of a function of the same shape, $h s$.
@@ -261,10 +261,7 @@ for words, (G, limit) in IDEALS.items():
 # $f(y) \approx f(x_j) + g_j \cdot (y - x_j)$. But far from $x_j$ that guess may need shrinking or bending. So **RODEO** gives its two terms to a small network $H$, which learns how to combine them:
 #
 # $$
-# \begin{aligned}
-# h_k(y) = {}&\frac1{K-1} \sum_{j \ne k} \\
-# &H\big(f(x_j),\; g_j \cdot (y - x_j)\big).
-# \end{aligned}
+# h_k(y) = \sum_{j \ne k} \frac{H\big(f(x_j),\; g_j \cdot (y - x_j)\big)}{K-1}.
 # $$ (rodeo-surrogate)
 #
 # This is the surrogate for sample $k$. A second output of the network, $H^*$, gives $h^*_k$ in the same way. Their Stein terms take the places of Double CV's two
@@ -659,7 +656,7 @@ report.table(shown.rename_axis(index=None, columns=None), title=title)
 # - The package takes any $K$, any of the operators, and variables with more than two classes. It is also faster than our class. For a given $f(x_j)$ the network is piecewise linear in its
 #   second input, so it sorts the 100 kinks once and looks the $d + 1$ inputs up among them, instead of running every unit on every input.
 #
-# How this page was made:
+# ### How this page was made
 
 # %% tags=["hide-cell", "nbval-ignore-output"]
 report.provenance(run)

@@ -512,7 +512,7 @@ title = "The line's two weights: what training found, beside the closed forms"
 report.table(pd.DataFrame(rows, index=["slope", "intercept"]).T, ".3f", title=title)
 
 # %% [markdown]
-# How this page was made:
+# ### How this page was made
 
 # %% tags=["hide-cell", "nbval-ignore-output"]
 report.provenance(run)

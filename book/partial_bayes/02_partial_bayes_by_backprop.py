@@ -354,10 +354,7 @@ assert_close(change, grad(divergence, 1)(best_theta(w), w))
 # the negative log-likelihood (paper, equation 15):
 #
 # $$
-# \begin{aligned}
-# w^* = {}&\argmin_w \\
-# &\E_{q_{\theta^*}}\big[-\log p(\D \mid w, \wB)\big].
-# \end{aligned}
+# w^* = \argmin_w \E_{q_{\theta^*}}\big[-\log p(\D \mid w, \wB)\big].
 # $$ (expected-nll)
 #
 # Neither the prior nor $q$ now involves $w$, so adding their logarithms moves no minimum (paper,
@@ -370,7 +367,7 @@ assert_close(change, grad(divergence, 1)(best_theta(w), w))
 # \end{aligned}
 # $$ (point-objective)
 #
-# What we have added is the KL divergence from the prior, and it is the same at any $w$.
+# What we have added is the KL divergence from the prior, and it is the same at any $w$. We try three.
 
 # %%
 added = [loss(theta, v) - expected_cost(v, q(theta)) for v in torch.tensor([0.3, 0.8, 2.0])]
@@ -404,7 +401,7 @@ assert_close(grad(loss, 1)(theta, w), grad(expected_cost)(w, q(theta)))
 #
 # We set out to minimise the divergence, and over $\theta$ we do. Over $w$ we do not: we maximise the ELBO, $-\mathcal L$,
 # which trades a higher evidence against a posterior that $q$ can match. This is *variational EM*, or EM with $q$ in place of the posterior.
-# To see the difference, we try many values of $w$, each with its best $\theta$.
+# To see the difference, we try many values of $w$, each with its best $\theta$, and print the $w$ that each of three criteria would choose.
 
 # %%
 ws = torch.linspace(0.02, 4, run.size(quick=40, full=400))
@@ -638,7 +635,7 @@ if run.gives_verdicts:
 # %% [markdown]
 # Use a loop like ours to learn or to change the method, and the package for the rest. It takes any PyTorch module, and trains many networks at once.
 # Given the same noise, it {ref}`takes the same steps as our code <same-steps>`. The full results also list
-# {ref}`where we depart from the paper's notation <paper-notation>`.
+# {ref}`where we depart from the paper <paper-notation>`.
 #
 # ## Exercises
 #
@@ -701,9 +698,9 @@ if run.gives_verdicts:
 # ## Full results
 #
 # (paper-notation)=
-# ### Where we depart from the paper's notation
+# ### Where we depart from the paper
 #
-# The method is the paper's. These differences change no result.
+# The method is the paper's. The third of these differences concerns its meaning, and the others only its notation.
 #
 # | The paper's equation | There | Here |
 # |---|---|---|
@@ -761,7 +758,7 @@ assert_close(ours[0], theirs[0])
 assert_close(ours[1].exp(), theirs[1][quarter])
 
 # %% [markdown]
-# How this page was made:
+# ### How this page was made
 
 # %% tags=["hide-cell", "nbval-ignore-output"]
 report.provenance(run)

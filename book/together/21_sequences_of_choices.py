@@ -404,9 +404,7 @@ if run.gives_verdicts:
 # {glue:text}`gain-sticky` at its lowest. In the stickiest chain it rises again, perhaps because the other methods must wait for a rare flip, while `coupled` tries one at every step.
 
 # %% [markdown]
-# ### A state that remembers
-#
-# In a *recurrent network* the state is a vector, which each step passes through the same layer:
+# What if the state remembers for longer? In a *recurrent network* the state is a vector, which each step passes through the same layer:
 # $h_{t+1} = \tanh(g\, W h_t + (2 x_t - 1)\, v)$, where $W$ is a random orthogonal matrix and $v$ a random vector. The scale $g$ sets its memory.
 # With a small $g$ the network soon forgets a bit. With a large one it is *chaotic*: the smallest difference between two states grows, so it never forgets.
 #
@@ -733,6 +731,7 @@ if run.gives_verdicts:
 #
 # **But in equal time, coupled paths lose.** Keeping track of side paths makes each update take {glue:text}`coupled-update` times as long. In the time of `whole`'s run,
 # `coupled` has only reached a gap of {glue:text}`equal-time-coupled`, where `whole` has {glue:text}`equal-time-whole`, or {glue:text}`equal-time-six` with six paths.
+# Its lower final gap comes only later, and we did not run the others for that long.
 #
 # A likely reason is that an ELBO is kind to `whole`. If $q$ is the true posterior, the total cost
 # $\log q(z) - \log p(z, y)$ equals $-\log p(y)$ on *every* path, so $C - \bar C$ is zero. The noise of `whole` thus
@@ -982,7 +981,7 @@ if run.gives_verdicts:
 # so they say nothing of where it would end.
 
 # %% [markdown]
-# How this page was made:
+# ### How this page was made
 
 # %% tags=["hide-cell", "nbval-ignore-output"]
 report.provenance(run)
