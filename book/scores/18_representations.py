@@ -1,22 +1,16 @@
 # %% [markdown]
 # # Learning representations
 #
-# {doc}`Chapter 13 <13_spectral_estimator>` began with a pile of photographs and no labels, and asked how a network
-# could learn to sum each one up in a few numbers. Such a network is an **encoder**, and its output is a **code**, or
-# *representation*. We now have the tool that was missing, an estimate of the score, and this chapter tries it on
-# the talk's last two applications {cite:p}`shi_talk`:
+# You have a pile of photographs and no labels, and want a network to sum each one up in a few useful numbers. Such a network is an
+# **encoder**, and its output is a **code**, or *representation*. What should it be trained to do?
 #
-# 1. Train an encoder to keep as much *information* about a photograph as it can. The rival here avoids scores
-#    altogether, and we build it too.
-# 2. Train an encoder whose codes, taken together, follow a Gaussian, so that a second network can turn Gaussian
-#    draws into new images.
-#
-# Each time we also run a control that needs no kernel, or no network: a fitted Gaussian in place of the score
-# estimator, and principal components in place of the encoder.
+# The talk {cite:p}`shi_talk` gives two answers. Keep as much *information* about the photograph as possible. Or make the codes follow a
+# Gaussian, so that a second network can turn Gaussian draws into new images. Both objectives contain a density that we cannot evaluate,
+# and an estimated score gives both their gradients.
 
 # %% [markdown] tags=["finding"]
-# Both applications work, but in our small runs the controls do about as well. On photographs the score-based encoder only matches principal components, while
-# the better form of its rival beats them both.
+# Both train, but in our small runs simple controls do about as well. On photographs the score-based encoder, whose details we had to guess,
+# does no better than a classical linear code. A rival that uses no score beats them both.
 
 # %% tags=["parameters", "hide-cell"]
 profile = "full"
@@ -53,9 +47,9 @@ verdicts = {}
 # (mige-and-mine)=
 # ## Two ways to raise an information
 #
-# The mutual information $I(x; y)$ is the KL divergence from the distribution of true pairs, $p(x, y)$, to that of
-# pairs matched at random, $p(x)\, p(y)$. So it measures how easily true pairs can be told from shuffled ones.
-# {numref}`fig-pairs` shows both kinds, for two numbers with a correlation of 0.9.
+# The {ref}`mutual information <score-gradients>` $I(x; y)$ between an input and its code is also a KL divergence: that from the distribution of
+# true pairs, $p(x, y)$, to that of pairs matched at random, $p(x)\, p(y)$. So it measures how easily true pairs can be told from shuffled
+# ones. {numref}`fig-pairs` shows both kinds, for two numbers with a correlation of 0.9.
 
 # %% tags=["hide-input"]
 x, noise = torch.randn(2, 300)
@@ -66,7 +60,7 @@ for ax, title, codes in zip(axes, ["True pairs", "Shuffled pairs"], [y, y.roll(1
     ax.set(title=title, xlabel="input $x$", ylabel="code $y$", xlim=(-3, 3), ylim=(-3, 3))
 log_ratio = (y[:8] ** 2 - (y[:8] - 0.9 * x[:8, None]) ** 2 / 0.19 - math.log(0.19)) / 2
 image = axes[2].imshow(log_ratio, cmap="RdBu_r", vmin=-3, vmax=3)
-axes[2].set(title="The best critic", xlabel="code $j$", ylabel="input $i$")
+axes[2].set(title="Log ratio", xlabel="code $j$", ylabel="input $i$")
 fig.colorbar(image, shrink=0.7, extend="min")
 report.glue_figure("pairs", fig)
 
@@ -81,28 +75,34 @@ report.glue_figure("pairs", fig)
 #
 # ### Learn a bound, and differentiate it
 #
-# This suggests a game. Train a second network, the **critic** $T(x, y)$, to give high values to true pairs and low
-# values to shuffled ones. The better it can do, the more information there must be.
+# Train a second network, the **critic** $T(x, y)$, to give high values to true pairs and low values to shuffled ones. The better it
+# can do, the more information there must be.
 #
 # To make that exact, let the critic reweight the shuffled pairs into a guess at the true ones:
 # $r(x, y) = p(x)\, p(y)\, e^{T(x, y)} / Z$, where $Z = \E_{p(x) p(y)}[e^T]$ makes it integrate to one. Like any KL
 # divergence, that from the truth to this guess is not negative:
 #
 # $$
-# 0 \le \E_{p(x, y)}\Big[\log \frac{p(x, y)}{r(x, y)}\Big] = I(x; y) - \E_{p(x, y)}[T] + \log Z.
+# \begin{aligned}
+# 0 &\le \E_{p(x, y)}\Big[\log \frac{p(x, y)}{r(x, y)}\Big] \\
+# &= I(x; y) - \E_{p(x, y)}[T] + \log Z.
+# \end{aligned}
 # $$
 #
 # Rearranged, this is a lower bound on the information that holds for every critic:
 #
 # $$
-# I(x; y) \ge \E_{p(x, y)}[T] - \log \E_{p(x) p(y)}\big[e^T\big].
+# \begin{aligned}
+# I(x; y) \ge {} & \E_{p(x, y)}[T] \\
+# & - \log \E_{p(x) p(y)}\big[e^T\big].
+# \end{aligned}
 # $$ (mine)
 #
 # It is an equality when $r$ is the truth, that is, when $T$ is the log of the ratio $p(x, y) / p(x) p(y)$. We check
 # both statements on a small table of probabilities, where the expectations are sums.
 
 # %%
-joint = torch.rand(3, 4).softmax(1) / 3
+joint = (2 * torch.randn(3, 4)).softmax(1) / 3
 shuffled = joint.sum(1, keepdim=True) * joint.sum(0)
 information = (joint * (joint / shuffled).log()).sum()
 
@@ -111,8 +111,10 @@ def lower_bound(T):
     return (joint * T).sum() - (shuffled * T.exp()).sum().log()
 
 
-assert_close(lower_bound((joint / shuffled).log()), information)
-assert lower_bound(torch.randn(3, 4)) < information
+best, random = lower_bound((joint / shuffled).log()), lower_bound(torch.randn(3, 4))
+print(f"information {information:.3f}, best critic {best:.3f}, random critic {random:.3f}")
+assert_close(best, information)
+assert random < information
 
 # %% [markdown]
 # The bound contains no density, only averages, so a batch can estimate it. Apply the critic to every input and every
@@ -125,7 +127,10 @@ assert lower_bound(torch.randn(3, 4)) < information
 # values is the answer, and the bound is $\log n$ less the cross-entropy of that answer:
 #
 # $$
-# I(x; y) \ge \log n + \E\Big[\log \frac{e^{T(x_j, y_j)}}{\sum_{i=1}^n e^{T(x_i, y_j)}}\Big].
+# \begin{aligned}
+# &I(x; y) \ge \log n \\
+# &\quad + \E\Big[\log \frac{e^{T(x_j, y_j)}}{\sum_{i=1}^n e^{T(x_i, y_j)}}\Big].
+# \end{aligned}
 # $$ (info-nce)
 #
 # The fraction is at most 1, so **this bound can never exceed $\log n$**, however much information there is. Once the
@@ -145,8 +150,10 @@ def info_nce(T):
     return T.log_softmax(-2).diagonal(0, -2, -1).mean() + math.log(T.shape[-1])
 
 
-assert_close(info_nce(torch.zeros(8, 8)).item(), 0.0, atol=1e-6, rtol=0)  # it can only guess
-assert_close(info_nce(100 * torch.eye(8)).item(), math.log(8))  # it is never wrong
+perfect = info_nce(100 * torch.eye(8)).item()
+print(f"a critic that is never wrong: {perfect:.3f}, log 8: {math.log(8):.3f}")
+assert_close(perfect, math.log(8))
+assert abs(info_nce(torch.zeros(8, 8))) < 1e-6  # one that can only guess
 
 # %% [markdown]
 # ### Or estimate the gradient itself
@@ -155,8 +162,7 @@ assert_close(info_nce(100 * torch.eye(8)).item(), math.log(8))  # it is never wr
 # {eq}`mige` it is the gradient of the codes' entropy less that of the pairs' entropy, and by {eq}`entropy-gradient`
 # each of those needs only a score. There is no critic to train, and no ceiling.
 #
-# Here is all of MIGE, with the simplest estimate of a score: that of a Gaussian with the batch's mean $\mu$ and
-# covariance $\Sigma$, which is $-\Sigma^{-1}(z - \mu)$.
+# Here is all of MIGE, with the simplest estimate of a score, the fitted Gaussian's.
 
 
 # %%
@@ -179,28 +185,24 @@ rho = torch.tensor(0.8, dtype=torch.float64, requires_grad=True)
 y = rho * x + (1 - rho**2).sqrt() * noise
 package = scores.mutual_information_surrogate(x, y, estimator=scores.Gaussian(shrink=False))
 ours, theirs = (
-    torch.autograd.grad(total, rho, retain_graph=True)
+    torch.autograd.grad(total, rho, retain_graph=True)[0]
     for total in (mige(x, y, gaussian_score), package)
 )
+print(f"ours {ours:.2f}, the package's {theirs:.2f}, exact {4 * 0.8 / (1 - 0.8**2):.2f}")
 assert_close(ours, theirs)
 
 # %% [markdown]
 # ### Which gradient is more accurate?
 #
-# We need a problem with a known answer. In the **linear** one, from the MIGE paper, $x$ and $\epsilon$ are standard
-# Gaussians in $d$ dimensions and $y = \rho x + \sqrt{1 - \rho^2}\, \epsilon$. Then $I = -\frac d2 \log(1 - \rho^2)$, and
-# its derivative in $\rho$ is $d \rho / (1 - \rho^2)$.
+# That cell used the *linear* problem of chapter 13: $y = \rho x + \sqrt{1 - \rho^2}\, \epsilon$ in $d$ dimensions, for which
+# $I = -\frac d2 \log(1 - \rho^2)$. A fitted Gaussian is exactly right for it, which is hardly fair to the others. So in the *cubic* problem we
+# replace each coordinate of $y$ by $y + y^3$, scaled back to unit variance. That map can be undone, so the information stays the same, but the
+# pairs are no longer Gaussian.
 #
-# A fitted Gaussian is exactly right for that problem, which is hardly fair to the others. So in the **cubic** one we
-# replace each coordinate of $y$ by $y + y^3$, scaled back to unit variance. That map can be undone, so it loses no
-# information and the true derivative stays the same. But the pairs are no longer Gaussian.
-#
-# Every method gets the same 256 pairs. MINE's critic is the dot product of two networks, trained afresh for each
-# problem for 200 steps. (Ours have hidden layers of 64 units and a learning rate of 0.003; `paper` has the authors'
-# 512 and 0.0001.) MIGE gets three scores: the authors' SSGE, the fitted Gaussian, and the package's default, a Stein
-# estimator with the correction {eq}`affine-repair`, which we call *whitened Stein*.
+# Every method gets the same 256 pairs, and MINE first trains its critic for 200 steps on others. MIGE gets three scores: SSGE, as its authors had it;
+# the fitted Gaussian's; and {ref}`whitened Stein <score-gradients>`, the package's default.
 
-# %% tags=["hide-cell"]
+# %% tags=["hide-input"]
 TOY_SCORES = ["SSGE", "whitened Stein", "Gaussian"]
 
 
@@ -237,77 +239,39 @@ RHOS = run.size(quick=[0.8], full=[0.2, 0.5, 0.8], paper=np.linspace(-0.8, 0.8, 
 grid = {"shape": ["linear", "cubic"], "d": DIMENSIONS, "rho": RHOS}
 slopes = pb.runs.sweep(correlated, grid, seeds=seeds, name="information-gradients")
 
-# %% tags=["hide-input"]
 exact = slopes["d"] * slopes["rho"] / (1 - slopes["rho"] ** 2)
 slopes["ratio"] = slopes["slope"] / exact
 slopes["miss"] = (slopes["ratio"] - 1).abs()
-fig, axes = report.figure(2, len(DIMENSIONS), height=4.4, sharex=True, sharey=True, squeeze=False)
-for ax, ((shape, d), rows) in zip(
-    axes.flat, slopes.groupby(["shape", "d"], sort=False), strict=True
-):
-    ax.axhline(1, color=COLORS["truth"], lw=0.8, ls=":")
-    for name, curve in rows.groupby("method", sort=False):
-        ratio = curve.groupby("rho")["ratio"]
-        style = {"marker": "o", "ms": 3, "ls": "--" if name == "Gaussian" else "-"}
-        label = name if name == "MINE" else f"MIGE, {name}"
-        ax.errorbar(RHOS, ratio.mean(), ratio.sem(), color=COLORS[name], label=label, **style)
-    ax.set(title=f"{shape}, $d = {d}$")
-fig.supxlabel(r"correlation $\rho$", size="medium")
-fig.supylabel("estimated gradient / exact gradient", size="medium")
-fig.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=4)
+miss = slopes.groupby(["method", "shape", "d", "seed"])["miss"].mean()
+LOOKS = {
+    name: {"color": COLORS[name], "marker": marker, "ls": "--" if name == "Gaussian" else "-"}
+    for name, marker in zip(["MINE", *TOY_SCORES], "^oDs", strict=True)
+}
+fig, axes = report.figure(1, 2, height=3.4, sharey=True)
+for ax, shape in zip(axes, ["linear", "cubic"], strict=True):
+    for name, look in LOOKS.items():
+        curve = (100 * miss[name, shape]).groupby("d")
+        label = name if name == "MINE" else f"MIGE, {name.replace('Gaussian', 'fitted Gaussian')}"
+        ax.errorbar(list(map(str, DIMENSIONS)), curve.mean(), curve.sem(), label=label, **look)
+    ax.set(title=shape, xlabel="dimension $d$", xmargin=0.1)
+axes[0].set(ylabel="error, % of the gradient", ylim=(0, None))
+fig.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=2)
 report.glue_figure("mige", fig)
 
 # %% [markdown]
 # ```{glue:figure} mige
 # :name: fig-mige
-# :alt: Six panels of the estimated gradient over the exact one against the correlation, for the linear and the cubic problem in 2, 8 and 32 dimensions, for MINE and for MIGE with three scores.
+# :alt: The gradient's error against the dimension, on the linear and the cubic problem. MINE's grows fastest with the dimension. MIGE's is lower in 8 and 32 dimensions with any of the three scores.
 #
-# Estimates of $dI / d\rho$ as a share of the exact value, so that 1 is perfect. Means over five seeds, with their
-# standard errors.
+# The absolute error in $dI / d\rho$, averaged over $\rho = 0.2$, 0.5 and 0.8. Means over five seeds, with their standard errors.
 # ```
-#
-# To compare two methods we take each one's relative error, averaged over $\rho$, and divide one by the other.
-
-# %% tags=["hide-input"]
-miss = slopes.groupby(["method", "shape", "d", "seed"])["miss"].mean()
-CASES = [(shape, d) for shape in ("linear", "cubic") for d in DIMENSIONS]
-
-
-def more_accurate(statement, method, rival):
-    ratios = {f"{s}, d = {d}": miss[method, s, d] / miss[rival, s, d] for s, d in CASES}
-    options = {"measure": "ratio of the errors", "values": ratios, "below": 1, "log": True}
-    return report.claim(run, "mige-and-mine", statement, source="book", **options)
-
-
-verdicts["mine"] = more_accurate(
-    "MIGE with SSGE estimates the gradient of a mutual information more accurately than MINE.",
-    "SSGE",
-    "MINE",
-)
-for score in TOY_SCORES[:2]:
-    verdicts[score] = more_accurate(
-        f"MIGE's gradient is more accurate with the {score} score than with a fitted Gaussian's.",
-        score,
-        "Gaussian",
-    )
-
-# %% tags=["hide-cell"]
-share = slopes.groupby(["method", "shape", "d"])["ratio"].mean()
-for name in ("MINE", "SSGE", "Gaussian"):
-    report.glue(f"share-{name}", share[name, "linear", DIMENSIONS[-1]], ".0%")
-if run.profile == "full":
-    error = miss.groupby(["method", "shape", "d"]).mean().unstack("method")
-    assert (error["SSGE"] < 0.6 * error["MINE"]).drop(2, level="d").all()
-    assert (error["whitened Stein"] < 0.7 * error["Gaussian"])["cubic"][[2, 8]].all()
-    assert (error["SSGE"] > error["Gaussian"])[:, 32].all()
-    assert abs(error["whitened Stein"] / error["Gaussian"] - 1)["cubic", 32] < 0.25
 
 # %% [markdown] tags=["finding"]
-# **From eight dimensions on, MIGE's gradient is more accurate than MINE's.** On the linear problem in 32 dimensions, MINE finds {glue:text}`share-MINE` of the true
-# gradient, and MIGE with SSGE {glue:text}`share-SSGE`. MINE's estimate fades where the information is large.
+# **From eight dimensions on, MIGE's gradient is more accurate than MINE's,** which {ref}`fades where the information is large <representation-gradients>`. On the
+# linear problem in 32 dimensions, MINE finds {glue:text}`share-MINE` of the true gradient, and MIGE with SSGE {glue:text}`share-SSGE`.
 #
-# But that problem does not call for a kernel, and the fitted Gaussian finds {glue:text}`share-Gaussian`. On the cubic problem the Gaussian is wrong, and the whitened
-# kernel does better in 2 and in 8 dimensions. By 32 it sees little that the Gaussian does not, and SSGE is worse than both.
+# But that problem needs no kernel, and the fitted Gaussian finds {glue:text}`share-Gaussian`. On the cubic problem whitened Stein beats the Gaussian in 2 and in 8
+# dimensions. By 32 they are level, and SSGE is worse than both.
 
 # %% [markdown]
 # (encoders)=
@@ -316,12 +280,11 @@ if run.profile == "full":
 # An accurate gradient is only a means. What we want is a useful code, so we turn to real images: CIFAR-10 and
 # CIFAR-100, colour photographs of $32 \times 32$ pixels in 10 and in 100 classes.
 #
-# The encoder is a convolutional network. Each *convolution* slides a set of small filters over its input, and gives a
-# *feature map*: a grid with one vector of features at each place. After two of them our grid is $4 \times 4$, and each
-# vector has seen only a **patch** of $8 \times 8$ pixels. We call the last feature map "conv". From it a fully connected
-# layer ("dense") leads to the code. *Batch normalisation* standardises each layer's features, which speeds up training.
+# Our encoder is a convolutional network. A *convolution* slides one small linear map over its input, and gives a *feature map*: a grid with a vector of
+# features at each place. After two of them our grid is $4 \times 4$, and each vector has seen only a **patch** of $8 \times 8$ pixels. From this layer,
+# "conv", a fully connected one, "dense", leads to the code.
 
-# %%
+# %% tags=["hide-cell"]
 DENSE, CODE = run.size(quick=(8, 4), full=(128, 32), paper=(1024, 64))
 FILTERS = run.size(  # each convolution's channels, size and stride
     quick=[(2, 4, 4), (2, 2, 2)],
@@ -350,39 +313,6 @@ class Encoder(nn.Module):
         return {"patches": patches, "conv": conv, "dense": dense, "code": self.code(dense)}
 
 
-# %% [markdown]
-# ### With MIGE
-#
-# Two things stand between {eq}`mige` and a photograph. First, a batch of 128 images says next to nothing about a score
-# in 3,072 dimensions. So each step projects the images onto 32 fresh random directions, and raises the information
-# between the code and those 32 numbers. Second, a code that is an exact function of a continuous input holds infinite
-# information about it: every further decimal place tells more. So we confine the code to a bounded range and add a
-# little noise. The authors' published code has only the Gaussian example, so these details are our own.
-
-
-# %%
-def mige_objective(images, layers, score):
-    x = images.flatten(1) @ torch.randn(3072, 32, device=images.device)
-    x = (x - x.mean(0)) / x.std(0)
-    y = 2 * layers["code"].sigmoid() + 0.1 * torch.randn_like(layers["code"])
-    return scores.mutual_information_surrogate(x, y, estimator=ESTIMATORS[score])
-
-
-# %% [markdown]
-# ### With Deep InfoMax
-#
-# The talk's rival is **Deep InfoMax**, or DIM {cite:p}`hjelm2019`, which trains the encoder and a critic together on a
-# bound such as {eq}`info-nce`. It comes in two forms.
-#
-# The **global** form asks which of the batch's whole feature maps a code came from. That question may be too easy. The
-# code was computed from that very map, so any fingerprint will do, even one made of noise, and seven bits are enough
-# to pick one image out of 128.
-#
-# The **local** form asks instead which *patch* belongs to the code ({numref}`fig-patches`), and asks it at every place
-# in the image. The code is too short to memorise all the patches. To answer well it should keep what the patches of
-# an image have in common, and the hope is that this is what the image shows.
-
-# %% tags=["hide-cell"]
 TRAIN, TEST = run.size(quick=(70, 20), full=(7500, 2000), paper=(50_000, 10_000))
 STEPS = run.size(quick=2, full=2000, paper=100_000)
 STAGES = run.size(quick=[2, 8], full=[125, 500, 2000, 8000], paper=[2000, 15_000, 100_000])
@@ -407,6 +337,44 @@ photographs, classes = (
     torch.cat(both, 1) for both in zip(load("train", TRAIN), load("test", TEST), strict=True)
 )
 
+# %% [markdown]
+# ### With MIGE, as we guess it
+#
+# **MIGE's authors published no implementation for CIFAR, so ours is a guess.** Two things stand between {eq}`mige` and a photograph. First, a batch of 128
+# images says next to nothing about a score in 3,072 dimensions. So each step projects the images onto 32 fresh random directions, and raises the information
+# between the code and those 32 numbers. Second, a code that is an exact function of a continuous input holds infinite information about it: every further
+# decimal place tells more. So we confine the code to a bounded range, and add a little noise.
+
+
+# %%
+def mige_objective(images, layers, score):
+    x = images.flatten(1) @ torch.randn(3072, 32, device=images.device)
+    x = (x - x.mean(0)) / x.std(0)
+    y = 2 * layers["code"].sigmoid() + 0.1 * torch.randn_like(layers["code"])
+    return scores.mutual_information_surrogate(x, y, estimator=ESTIMATORS[score])
+
+
+images = photographs[0, :128] / 127.5 - 1
+layers = Encoder()(images)
+for name in ("conv", "dense", "code"):
+    print(f"{name}: {layers[name].shape[1]} features an image")
+(gradient,) = torch.autograd.grad(mige_objective(images, layers, "SSGE"), layers["code"])
+print("MIGE's gradient in the codes has shape", list(gradient.shape))
+
+# %% [markdown]
+# ### With Deep InfoMax
+#
+# The talk's rival is **Deep InfoMax**, or DIM {cite:p}`hjelm2019`, which trains the encoder and a critic together on a
+# bound such as {eq}`info-nce`. It comes in two forms.
+#
+# The **global** form asks which of the batch's whole feature maps a code came from. That question may be too easy. The
+# code was computed from that very map, so any fingerprint will do, even one made of noise, and seven bits are enough
+# to pick one image out of 128.
+#
+# The **local** form asks instead which *patch* belongs to the code ({numref}`fig-patches`), and asks it at every place
+# in the image. The code is too short to memorise all the patches. To answer well it should keep what the patches of
+# an image have in common, and the hope is that this is what the image shows.
+
 # %% tags=["hide-input"]
 fig, axes = report.figure(2, 1, height=2.9, height_ratios=[3, 2])
 examples = photographs[0, :6]
@@ -428,12 +396,11 @@ report.glue_figure("patches", fig)
 # image above it. The critic sees the encoder's features of these pixels.
 # ```
 #
-# The critic maps the features and the code into a common space and takes their dot product, so that one matrix product
-# rates all pairs. To save time, each step asks the local question at four places, drawn at random. That leaves
-# the expected gradient as it is.
+# The critic maps the features and the code into a common space and takes their dot product, so that one matrix product rates all pairs. To save time, each
+# step asks the local question at four random places.
 
 
-# %%
+# %% tags=["hide-cell"]
 class Critic(nn.Module):
     """The dot product of two embeddings, each a linear map plus a small network."""
 
@@ -449,6 +416,7 @@ class Critic(nn.Module):
         return left @ right.T
 
 
+# %%
 def infomax_objective(layers, critic, local):
     if not local:
         return info_nce(critic(layers["conv"], layers["code"]))
@@ -456,35 +424,35 @@ def infomax_objective(layers, critic, local):
     return info_nce(critic(layers["patches"][places], layers["code"]))
 
 
+@torch.no_grad()
+def untrained_bound(local):
+    return infomax_objective(layers, Critic(PATCH if local else CONV), local)
+
+
+print(f"before training: global {untrained_bound(False):.1f}, local {untrained_bound(True):.1f}")
+print(f"the ceiling: {math.log(len(images)):.1f}")
+
 # %% [markdown]
 # ### The test, and two controls
 #
-# The labels play no part in training. Afterwards we freeze the encoder and fit a **linear probe**: a linear classifier
-# that predicts the class from one layer's features. Ours is a ridge regression on the one-hot labels. If so simple a
-# classifier does well on held-out images, the layer has made the class easy to read.
+# The labels play no part in training. Afterwards we freeze the encoder and fit a **linear probe**: a linear classifier that predicts the class from one
+# layer's features. If so simple a classifier does well on held-out images, the layer has made the class easy to read.
 #
-# An accuracy means little until we know what comes for free, so there are two controls:
+# An accuracy means little until we know what comes for free. One control is the **untrained** encoder, with its random initial weights. The other is the
+# classical linear code, the **principal components**: an image's coordinates along the directions in which the training images vary most. We take as many as
+# the code has entries. {ref}`No method was tuned <representation-probes>`, and our run is far smaller than the talk's:
 #
-# - The **untrained** encoder, with its random initial weights.
-# - The leading **principal components** of the pixels: the directions in which the training images vary most, as many
-#   as the code has entries. This is the classical linear code, and it takes seconds to compute.
-#
-# For each seed, all methods start from the same weights and see the same batches, and we tuned none of them. One encoder
-# is trained on the images of both data sets, and probed on each. The held-out images change with the seed, as in
-# cross-validation, so that the intervals include the luck of the test set. **The run is far smaller than the
-# source's**, so compare our rows with one another and not with its figures.
-#
-# | Size of the experiment | `full` | `paper` |
+# | | Ours | The talk's |
 # |---|---|---|
-# | Training and test images, of each set | 7,500 and 2,000 | 50,000 and 10,000 |
-# | Channels of the convolutions | 32, 32 | 64, 128, 256 |
-# | Dense layer and code | 128 and 32 | 1,024 and 64 |
-# | Steps of 128 images | 2,000, and 8,000 for the two main rivals | 100,000 |
-#
-# The published run used subsets with equally many images of each class. Given the whole files, `full` takes their first images, so your numbers will differ a little.
+# | MIGE's details | our guess | unpublished |
+# | Dense layer | 128 | 1,024 |
+# | Code | 32 | 64 |
+# | Training images | 7,500 a set | not given; a set has 50,000 |
+# | Steps | up to 8,000 | not given |
+# | CIFAR-10, from MIGE's code | {glue:text}`code-mige`% | 53.75% |
 
 
-# %% tags=["hide-cell"]
+# %% tags=["hide-input"]
 def split(seed):
     """Training rows and test rows. The test rows move with the seed, as in cross-validation."""
     rows = torch.randperm(TRAIN + TEST, generator=torch.Generator().manual_seed(0))
@@ -603,7 +571,6 @@ probes = pd.concat(
     for method, name in METHODS.items()
 )
 
-# %% tags=["hide-input"]
 PCA = "principal components"
 final = probes[probes["explained"].notna()].copy()
 final.loc[(final["step"] > STEPS) & final["method"].isin(LONGER), "method"] += ", 4 × steps"
@@ -617,117 +584,47 @@ TRAINED = {
 }
 ROWS = ["untrained", PCA, *TRAINED]
 LATE = [name for name in final["method"].unique() if name not in ROWS]
-for data in DATA:
-    cells = accuracy.xs(data, level="data").groupby(["method", "layer"])
-    cells = cells.agg(report.mean_and_error, ".1f").unstack(fill_value="–").loc[ROWS + LATE, LAYERS]
-    title = f"{data}: the probe's accuracy in percent, ± the standard error over seeds"
-    report.table(cells.rename_axis(index=None, columns=None), title=title)
+GUESS = {"MIGE": "our guess at MIGE"}
 
-fig, axes = report.figure(1, 3, height=3.1)
+fig, axes = report.figure(1, 2, height=4)
 curves = probes[probes["layer"] == "code"]
-for ax, data in zip(axes, DATA, strict=False):
+for ax, data in zip(axes, DATA, strict=True):
     for name, style in TRAINED.items():
-        rows = curves[(curves["method"] == name) & (curves["data"] == data)].groupby("step")
-        values = rows["accuracy"]
-        at = list(rows.groups)
+        rows = curves[(curves["method"] == name) & (curves["data"] == data)]
+        values = rows.groupby("step")["accuracy"]
+        at = list(values.groups)
         ax.errorbar(at, values.mean(), values.sem(), marker="o", ms=3, label=name, **style)
-        if name.startswith("DIM") and ax is axes[0]:
-            axes[2].plot(at, rows["bound"].mean(), marker="o", ms=3, **style)
     for name, color in {PCA: COLORS["GP"], "untrained": COLORS["truth"]}.items():
         ax.axhline(accuracy[name, data, "code"].mean(), color=color, ls=":", label=name)
-    ax.set(title=data, ylabel="accuracy from the code (%)")
-axes[2].axhline(math.log(128), color=COLORS["truth"], lw=0.8)
-axes[2].text(STAGES[0], math.log(128) + 0.2, "the ceiling, log 128")
-axes[2].set(title="DIM's objective", ylabel="held-out InfoNCE (nats)", ylim=(0, 5.5))
-for ax in axes:
-    ax.set(xscale="log", xlabel="training step")
+    ax.set(title=data, xscale="log", xlabel="training step")
     ax.set_xticks(STAGES, STAGES)
     ax.minorticks_off()
+axes[0].set_ylabel("accuracy from the code (%)")
 lines = dict(zip(*axes[0].get_legend_handles_labels()[::-1], strict=True))
-fig.legend([lines[name] for name in ROWS], ROWS, loc="outside upper center", ncols=3)
+labels = pd.Series(ROWS).replace(GUESS, regex=True)
+fig.legend([lines[name] for name in ROWS], labels, loc="outside upper center", ncols=2)
 report.glue_figure("probes", fig)
 
 # %% [markdown]
 # ```{glue:figure} probes
 # :name: fig-probes
-# :alt: Two panels of the probe's accuracy against the training step for four methods, with level lines for principal components and the untrained encoder. A third shows the global and local InfoNCE bounds beneath their ceiling.
+# :alt: The probe's accuracy against the training step on two data sets. Local Deep InfoMax rises above the level line of the principal components. Our guess at MIGE levels off near that line, global Deep InfoMax below it, and the untrained encoder is lowest.
 #
-# The code as training goes on: means over five seeds, with their standard errors. Guessing would give 10% and 1%.
+# Our guess at MIGE beside Deep InfoMax, on 7,500 images of each set and with a code of 32 numbers (the talk's has 64). Means over five seeds, with their
+# standard errors. Chance is 10% and 1%.
 # ```
-#
-# The talk reports 57.95%, 57.09% and 53.75% for MIGE's three layers on CIFAR-10, against 56.77%, 52.84% and 43.17% for the
-# best DIM at each. On CIFAR-100 it has 29.86%, 27.91% and 25.84% against 28.41%, 22.16% and 16.50%. So its claim is that
-# MIGE wins at every layer, and by most at the code. Its table does not say which form of DIM it ran, so we compare
-# with both.
-
-
-# %% tags=["hide-input"]
-def more_useful(statement, source, pairs):
-    """Each pair names two rows of accuracies, which are compared seed by seed."""
-    gains = {case: accuracy[ours] - accuracy[rival] for case, (ours, rival) in pairs.items()}
-    options = {"measure": "gain in points of accuracy", "values": gains, "above": 0, "spec": ".1f"}
-    return report.claim(run, "encoders", statement, source=source, **options)
-
-
-for form, late in {"global": "", "local": ", 4 × steps" if LATE else ""}.items():
-    rivals, steps = ("MIGE, SSGE", f"DIM, {form}"), STAGES[-1] if late else STEPS
-    verdicts[form] = more_useful(
-        f"In {steps:,} steps, MIGE learns features of photographs that classify better than "
-        f"{form} Deep InfoMax's.",
-        "talk",
-        {
-            f"{data}, {layer}": [(name + late, data, layer) for name in rivals]
-            for data in DATA
-            for layer in LAYERS
-        },
-    )
-for name, words in zip(LONGER, ["local Deep InfoMax", "MIGE"], strict=True):
-    verdicts[name] = more_useful(
-        f"In {STAGES[-1]:,} steps, {words} learns a code that classifies photographs better than "
-        "as many principal components.",
-        "book",
-        {data: [(name + late, data, "code"), (PCA, data, "code")] for data in DATA},
-    )
-verdicts["code"] = more_useful(
-    "MIGE learns a better code for photographs with SSGE than with a fitted Gaussian's score.",
-    "book",
-    {data: [("MIGE, SSGE", data, "code"), ("MIGE, Gaussian", data, "code")] for data in DATA},
-)
-
-# %% tags=["hide-cell"]
-code = accuracy.xs("code", level="layer").groupby(["method", "data"]).mean().unstack()
-linear_share = final.groupby("method")["explained"].mean()
-KEYS = {"components": PCA, "global": "DIM, global"}
-KEYS |= {"mige": "MIGE, SSGE" + late, "local": "DIM, local" + late}
-for key, name in KEYS.items():
-    report.glue(f"code-{key}", code.loc[name, "CIFAR-10"], ".1f")
-    report.glue(f"explained-{key}", linear_share[name], ".0%")
-if run.profile == "full":
-    assert verdicts["local"] == "does not hold" and verdicts["DIM, local"] == "holds"
-    assert verdicts["global"] == "holds in some cases, unresolved in the rest"
-    assert (code.loc[KEYS["mige"]] - code.loc[PCA]).abs().max() < 1.5
-    assert (code.loc[KEYS["mige"]] - code.loc["MIGE, SSGE"]).abs().max() < 0.5
-    assert (code.loc["MIGE, Gaussian"] - code.loc["MIGE, SSGE"]).abs().max() < 0.5
-    assert (code.loc["DIM, global"] < code.loc[PCA]).all()
-    bounds = probes.groupby(["method", "step"])["bound"].mean()
-    assert bounds["DIM, global"].min() > math.log(128) - 0.1 > bounds["DIM, local"].max() + 1
-    assert linear_share[KEYS["local"]] < 0.6 * linear_share[KEYS["mige"]]
 
 # %% [markdown] tags=["finding"]
 # **Only local Deep InfoMax beats the principal components.** On CIFAR-10 its code classifies {glue:text}`code-local`% of the images after 8,000 steps, and is still
-# improving. The components give {glue:text}`code-components`%, and MIGE {glue:text}`code-mige`%, having stopped improving long before.
+# improving. The components give {glue:text}`code-components`%. Our guess at MIGE gives {glue:text}`code-mige`%, and does as well with a fitted Gaussian as with SSGE.
 #
-# **So whether MIGE beats DIM depends on which DIM.** It is ahead of the global form, whose code gives {glue:text}`code-global`%. The third panel shows that form's trouble: its
-# objective is at the ceiling from our first look, so there is nothing left for it to learn. Against the local form MIGE loses at every layer, on both data sets.
+# **The talk has MIGE ahead of DIM at every layer,** but does not say which form of DIM. Our guess loses to the local form at every layer, on both data sets. It is ahead
+# of the global form, whose code gives {glue:text}`code-global`%. That form's bound {ref}`reaches its ceiling at once <representation-ceiling>`, which leaves it little to learn.
+# None of this refutes the talk, whose encoder is larger, and whose MIGE may differ from ours.
 #
-# **More information is not a better code.** A linear map recovers {glue:text}`explained-mige` of the pixels' variance from MIGE's code, nearly the
-# {glue:text}`explained-components` of the principal components. From local DIM's it recovers only {glue:text}`explained-local`. Our MIGE, then, seems to learn
-# much the same code as the components do, and it does as well with a fitted Gaussian as with SSGE (exercise 2). Local DIM throws much of the image away, and what it keeps
-# says more about the class.
-
-# %% [markdown]
-# This does not refute the talk's table, which comes from a larger encoder, and from a version of MIGE whose details we had to guess. The `paper` profile would test our
-# version at that size. We timed a few of its steps on one CPU thread: one encoder would take about 6 hours, and the four methods with five seeds about 120.
+# **Keeping more of the image does not make a better code.** From the code of our guess at MIGE, a linear map recovers {glue:text}`explained-mige` of the pixels' variance,
+# nearly the {glue:text}`explained-components` of the principal components (exercise 2 suggests why). From local DIM's it recovers only {glue:text}`explained-local`. Local DIM throws
+# much of the image away, and what it keeps says more about the class.
 
 # %% [markdown]
 # (wae)=
@@ -737,20 +634,20 @@ if run.profile == "full":
 # make *new* images we would like to feed the decoder random codes. But nothing tells us where the real codes lie, and
 # between them the decoder has never been trained.
 #
-# The VAE of {ref}`chapter 12 <vae>` solves this by making each image's code random, and pulling each of those distributions toward the
-# prior. That works against reconstruction, since it asks different images to have similar codes. A **Wasserstein
-# autoencoder** {cite:p}`tolstikhin2018` asks for less: only the codes of *all* images together must follow the prior. (The
-# name comes from a derivation, which we do not need, from the Wasserstein distance between real and generated images.)
-# The encoder can then be deterministic. With $q(z)$ for the distribution of $z = E(x)$ over the data, and a weight $c$,
+# The VAE of {ref}`chapter 12 <vae>` makes each image's code random, and pulls each of those distributions toward the prior. That works against reconstruction,
+# since it asks different images to have similar codes. A **Wasserstein autoencoder** {cite:p}`tolstikhin2018` asks for less: only the codes of *all* images
+# together must follow the prior. (The name comes from a derivation that we do not need.) With $q(z)$ for the distribution of $z = E(x)$ over the data, it adds a
+# penalty of strength $c$ to the *reconstruction error*:
 #
 # $$
-# \mathcal L = \E_x \big|x - D(E(x))\big|^2 + c\; \KL\big(q(z) \,\|\, \N(0, I)\big).
+# \begin{aligned}
+# \mathcal L = {} & \E_x \big|x - D(E(x))\big|^2 \\
+# & + c\; \KL\big(q(z) \,\|\, \N(0, I)\big).
+# \end{aligned}
 # $$ (wae-loss)
 #
-# Now $q(z)$ is an implicit distribution, and a batch of codes is a sample of it. So {eq}`kl-gradient` gives the penalty's
-# gradient from an estimate of its score, as in {cite:t}`song2019sliced` and {cite:t}`zhou2020`. The loss takes a few lines.
-# We check the penalty on Gaussian codes with std $\sigma$ in $d$ dimensions, where the KL divergence is
-# $\frac d2 (\sigma^2 - 1) - d \log \sigma$ and its derivative is $d\, (\sigma - 1/\sigma)$.
+# Now $q(z)$ is an implicit distribution, and a batch of codes gives samples of it. So {eq}`kl-gradient` gives the penalty's gradient from an estimate of its
+# score. We check that on Gaussian codes with std $\sigma$ in $d$ dimensions, where by {eq}`gaussian-kl` the derivative in $\sigma$ is $d\, (\sigma - 1/\sigma)$.
 
 
 # %%
@@ -768,6 +665,7 @@ def wae_loss(x, encoder, decoder, score, c):
 
 std = torch.tensor(2.0, requires_grad=True)
 scores.kl_surrogate(std * torch.randn(1000, 8), log_prob=log_prior).backward()
+print(f"estimated {std.grad:.1f}, exact {8 * (2 - 1 / 2):.1f}")
 assert abs(std.grad - 8 * (2 - 1 / 2)) < 1
 
 # %% [markdown]
@@ -786,7 +684,7 @@ for ax, score in zip(axes[1:], ["Gaussian", "whitened Stein"], strict=True):
     force = -z - copy.copy(ESTIMATORS[score]).fit(z).at_samples()
     ax.quiver(*z.T, *force.T, color=COLORS[score], angles="xy", scale_units="xy", scale=8)
     ax.scatter(*z.T, s=6, color=COLORS["data"], lw=0)
-    ax.set_title(f"{score} score")
+    ax.set_title(score.replace("Gaussian", "fitted Gaussian"))
 for ax in axes:
     ax.set(xlim=(-3, 3), ylim=(-3, 3), aspect=1, xlabel="$z_1$")
 report.glue_figure("forces", fig)
@@ -800,25 +698,14 @@ report.glue_figure("forces", fig)
 # Gaussian's score it sees nothing wrong.
 # ```
 #
-# That is in two dimensions. Real codes have more, and {ref}`chapter 13 <score-gradients>` showed that a kernel then sees less and less of
-# a shape. So we train on MNIST digits with codes of 8, 32 and 64 dimensions, and four scores: the three from above and the
-# $\nu$-method of {ref}`chapter 14 <filters>`, with its default settings. Both networks have two hidden layers of 128 units, and take 800 steps
-# of 128 digits, shrunk to $14 \times 14$ pixels. This too is a small run. The `paper` profile follows {cite:t}`song2019sliced`, with
-# 256 units, 100,000 steps, $28 \times 28$ pixels and $c = 10$. With a quarter of the pixels we take a quarter of that $c$.
+# That is in two dimensions. Real codes have more, and a kernel then {ref}`sees less and less of a shape <score-gradients>`. So we train on MNIST digits with codes
+# of 8, 32 and 64 dimensions, and four scores: the three from above, and the {ref}`ν-method <filters>` with its default settings. We take 800 steps, and 3,200
+# for the largest code. The experiment that we follow {cite:p}`song2019sliced` takes 100,000, with {ref}`larger networks <representation-autoencoders>`.
 #
-# We measure three things on 2,000 test images. For each, lower is better.
-#
-# - **Reconstruction error**: the first term of {eq}`wae-loss`.
-# - **Energy distance** ({ref}`implicit-sampler`) between their codes and draws of the prior.
-# - **Fréchet distance** between the images and decoded draws of the prior, which judges the new images. Pixels are a poor
-#   guide to likeness, so we pass both sets through a small digit classifier, fit a Gaussian to each set's hidden features, and
-#   measure how far apart the two are. This is the usual "FID" {cite:p}`heusel2017` with a much smaller classifier, so our
-#   values cannot be compared with published ones.
-#
-# One control has no penalty. It is easy to beat, because its codes can have any scale. The stronger control takes that same plain
-# autoencoder, fits a Gaussian to its training codes *afterwards*, and decodes draws of that {cite:p}`ghosh2020`.
+# One control has no penalty. It is easy to beat, since its codes can lie anywhere. The stronger control takes that same plain autoencoder, fits a Gaussian to
+# its training codes *afterwards*, and decodes draws of that {cite:p}`ghosh2020`.
 
-# %% tags=["hide-cell"]
+# %% tags=["hide-input"]
 if run.gives_verdicts:
     digits, kinds = (torch.tensor(part) for part in pb.datasets.load("mnist", part="train"))
     held_out = torch.tensor(pb.datasets.load("mnist", part="test")[0][:2000])
@@ -901,23 +788,9 @@ PENALTIES = ["no penalty", *ESTIMATORS]
 grid = {"d": LATENTS, "score": PENALTIES}
 repeats = seeds[: run.size(quick=1, full=3, paper=5)]
 autoencoders = pb.runs.sweep(autoencode, grid, seeds=repeats, name="autoencoders")
-
-# %% tags=["hide-input"]
-AFTER = "Gaussian fitted afterwards"
+grid = {"d": LATENTS[-1:], "score": PENALTIES, "length": [4]}
+longer = pb.runs.sweep(autoencode, grid, seeds=repeats, name="autoencoders-longer")
 quality = autoencoders.set_index(["score", "d", "seed"]).sort_index()
-frechet = pd.concat(
-    [quality["frechet"], pd.concat({AFTER: quality["frechet, fitted"]["no penalty"]})]
-)
-frechet = frechet.rename_axis(quality.index.names).sort_index()
-for title, values, spec, rows in [
-    ("Reconstruction error", quality["error"], ".1f", PENALTIES),
-    ("Std of the codes, which should be 1", quality["std"], ".2f", PENALTIES),
-    ("Energy distance from the codes to the prior", quality["energy"], ".3f", PENALTIES),
-    ("Fréchet distance from new digits to real ones", frechet, ".1f", [*PENALTIES, AFTER]),
-]:
-    cells = values.groupby(["score", "d"]).agg(report.mean_and_error, spec).unstack().loc[rows]
-    cells = cells.rename(columns="d = {}".format).rename_axis(index=None, columns=None)
-    report.table(cells, title=f"{title} (± the standard error over seeds)")
 
 fig, axes = report.figure(1, len(LATENTS), height=2.2, sharey=True, squeeze=False)
 for ax, d in zip(axes.flat, LATENTS, strict=True):
@@ -935,112 +808,64 @@ report.glue_figure("wae", fig)
 # :alt: Generated digits for codes of 8, 32 and 64 dimensions, with one row for no penalty and one for each of four scores.
 #
 # New digits: the first six draws of the prior, decoded by the first seed's networks.
+# New digits after 800 steps: the first six draws of the prior, decoded by the first seed's networks. Each row has another score in its penalty.
 # ```
+#
+# To judge new images by a number, we pass them and real ones through a small digit classifier, and fit a Gaussian to each set's hidden features. The
+# **Fréchet distance** says how far apart those two Gaussians are. It is the usual "FID" {cite:p}`heusel2017` with a much smaller classifier, so our values
+# cannot be compared with published ones.
 
 # %% tags=["hide-input"]
-KERNELS = PENALTIES[2:]
-
-
-def closer(statement, source, measure, values, rival, below=1, spec=".2f"):
-    ratios = {f"{k}, d = {d}": values[k, d] / values[rival, d] for k in KERNELS for d in LATENTS}
-    options = {"measure": measure, "values": ratios, "below": below, "log": True, "spec": spec}
-    return report.claim(run, "wae", statement, source=source, **options)
-
-
-verdicts["wae"] = closer(
-    "A kernel score can fit an autoencoder's codes to their prior.",
-    "talk",
-    "energy distance, over that with no penalty",
-    quality["energy"],
-    "no penalty",
-    below=0.1,
-    spec=".3f",
+AFTER = "Gaussian fitted afterwards"
+frechet = pd.concat(
+    [quality["frechet"], pd.concat({AFTER: quality["frechet, fitted"]["no penalty"]})]
 )
-verdicts["digits"] = closer(
-    "After 800 steps, a Wasserstein autoencoder generates better digits with a kernel score than "
-    "with a fitted Gaussian's.",
-    "book",
-    "ratio of Fréchet distances",
-    frechet,
-    "Gaussian",
-)
-verdicts[AFTER] = closer(
-    "After 800 steps, a Wasserstein autoencoder with a kernel score generates better digits than a "
-    "plain autoencoder with a Gaussian fitted to its codes afterwards.",
-    "book",
-    "ratio of Fréchet distances",
-    frechet,
-    AFTER,
-)
-
-# %% tags=["hide-cell"]
-typical = quality[["std", "error"]].groupby(["score", "d"]).mean()
-new_digits = frechet.groupby(["score", "d"]).mean().unstack()
-report.glue("wae-std", typical["std"]["SSGE", LATENTS[-1]], ".2f")
-for key, score in {"ssge": "SSGE", "gaussian": "Gaussian", "after": AFTER}.items():
-    report.glue(f"wae-{key}", new_digits.loc[score, LATENTS[-1]], ".1f")
-if run.profile == "full":
-    over_gaussian = new_digits / new_digits.loc["Gaussian"]
-    assert verdicts["wae"] == "holds" and over_gaussian.loc[KERNELS].min(axis=None) > 0.75
-    assert (over_gaussian.loc[["SSGE", "ν-method"], 64] > 3).all()
-    assert over_gaussian.loc["whitened Stein"].between(0.9, 1.1).all()
-    assert over_gaussian.loc[AFTER, 8] > 1.2 and (over_gaussian.loc[AFTER, [32, 64]] < 1.2).all()
-
-# %% [markdown] tags=["finding"]
-# **The application works.** Every score brings the codes near the prior, and turns smudges into something like digits.
-#
-# **After 800 steps a kernel adds little, and in many dimensions it can do harm.** With 8 dimensions the four scores are about level. With 64, SSGE's Fréchet distance is
-# {glue:text}`wae-ssge`, against the fitted Gaussian's {glue:text}`wae-gaussian`, and the $\nu$-method is far behind too. SSGE's codes have a std of only {glue:text}`wae-std`, which is
-# the mark of a shrunken score (exercise 3). The whitened kernel cannot shrink in this way, and stays level with the Gaussian.
-#
-# With 32 or 64 dimensions you could even do without the penalty, and fit a Gaussian afterwards: at 64 that scores {glue:text}`wae-after`.
-
-# %% [markdown]
-# ### Does it last?
-#
-# A ranking after 800 steps might only show who starts fastest. So we train the largest autoencoders four times as long.
-
-# %% tags=["hide-input"]
-grid = {"d": LATENTS[-1:], "score": PENALTIES, "length": [4]}
-longer = pb.runs.sweep(autoencode, grid, seeds=repeats, name="autoencoders-longer")
+frechet = frechet.rename_axis(quality.index.names).sort_index()
 afterwards = longer[longer["score"] == "no penalty"].copy()
 afterwards[["score", "frechet"]] = afterwards.assign(score=AFTER)[["score", "frechet, fitted"]]
-columns = {"error": "reconstruction error", "std": "std of codes", "frechet": "Fréchet distance"}
 longer = pd.concat([longer, afterwards])
-title = f"Four times the steps, with d = {LATENTS[-1]} (± the standard error over seeds)"
-cells = longer.groupby("score", sort=False)[list(columns)].agg(report.mean_and_error)
-report.table(cells.rename(columns=columns).rename_axis(None), title=title)
 later = longer.set_index(["score", "seed"])["frechet"].sort_index()
-for rival, words in {
-    "Gaussian": "one with a fitted Gaussian's score",
-    AFTER: "a plain autoencoder with a Gaussian fitted to its codes afterwards",
-}.items():
-    verdicts["later", rival] = report.claim(
-        run,
-        "wae",
-        "After 3,200 steps, a Wasserstein autoencoder with a kernel score and 64 dimensions "
-        f"generates better digits than {words}.",
-        source="book",
-        measure="ratio of Fréchet distances",
-        values={score: later[score] / later[rival] for score in KERNELS},
-        below=1,
-        log=True,
-    )
 
-# %% tags=["hide-cell"]
-typical = later.groupby("score").mean()
-for key, score in {"ssge": "SSGE", "gaussian": "Gaussian", "after": AFTER}.items():
-    report.glue(f"later-{key}", typical[score], ".1f")
-if run.profile == "full":
-    assert typical[AFTER] < typical["SSGE"] < typical["Gaussian"] < typical["ν-method"]
-    assert typical.idxmin() == AFTER and verdicts["later", AFTER] == "does not hold"
-
-# %% [markdown] tags=["finding"]
-# **It does not.** SSGE was slow, not lost: its Fréchet distance falls to {glue:text}`later-ssge`, which now beats the fitted Gaussian's {glue:text}`later-gaussian`. But the dullest
-# control gains too, and is now the best of all. The plain autoencoder, with a Gaussian fitted afterwards, scores {glue:text}`later-after`. A ranking that changes this much with the
-# length of training may change again by the source's 100,000 steps.
+panels = {f"$d = {d}$\n800 steps": frechet.xs(d, level="d") for d in (LATENTS[0], LATENTS[-1])}
+panels[f"$d = {LATENTS[-1]}$\n3,200 steps"] = later
+fig, axes = report.figure(1, 3, height=3.2, sharex=True, sharey=True)
+for ax, (title, distances) in zip(axes, panels.items(), strict=False):
+    for row, name in enumerate([*PENALTIES, AFTER]):
+        color = COLORS.get(name, COLORS["GP" if name == AFTER else "data"])
+        ax.plot(distances[name], [row] * len(repeats), "o", color=color, alpha=0.7)
+    ax.set(title=title, xscale="log", xlim=(1, 700), ylim=(5.5, -0.5))
+    ax.set_xticks([1, 10, 100], ["1", "10", "100"])
+    ax.grid(axis="x")
+axes[0].set_yticks(range(6), [*PENALTIES, "Gaussian fitted\nafterwards"])
+axes[1].set_xlabel("Fréchet distance (lower is better)")
+report.glue_figure("frechet", fig)
 
 # %% [markdown]
+# ```{glue:figure} frechet
+# :name: fig-frechet
+# :alt: Three panels of Fréchet distances for six methods. With no penalty they are in the tens or hundreds. With 8 dimensions the four scores are level. With 64, SSGE and the nu-method are far behind after 800 steps; after 3,200 SSGE has caught up, and the Gaussian fitted afterwards is best.
+#
+# The distance from new digits to real ones, with a dot for each of three seeds. These runs have at most a thirtieth of the source's steps.
+# ```
+
+# %% [markdown] tags=["finding"]
+# **Every score brings the codes near the prior,** and turns smudges into something like digits. With 8 dimensions the four are about level.
+#
+# **With 64 dimensions a kernel can do harm at first.** After 800 steps SSGE's Fréchet distance is {glue:text}`wae-ssge`, against the fitted Gaussian's
+# {glue:text}`wae-gaussian`. Its codes have a std of only {glue:text}`wae-std`, the mark of a shrunken score (exercise 3). Whitened Stein cannot shrink in this way,
+# and stays level with the Gaussian.
+#
+# **The ranking depends on the length of training.** After 3,200 steps SSGE is at {glue:text}`later-ssge`, ahead of the fitted Gaussian's {glue:text}`later-gaussian`. But
+# the plain autoencoder with a Gaussian fitted afterwards is now the best of all, at {glue:text}`later-after`. The order may change again by 100,000 steps.
+
+# %% [markdown]
+# ## What to use when
+#
+# - **For the gradient of an information between short vectors,** use {func}`~pbnn_core.scores.mutual_information_surrogate`. It needs no critic, and has no ceiling.
+# - **For features of images,** what the objective asks matters more than how accurate its gradient is. Ask about patches, and check that you beat the principal components.
+# - **To generate from an autoencoder,** first try a Gaussian fitted to its codes afterwards. If you need the codes themselves to be Gaussian, add
+#   {func}`~pbnn_core.scores.kl_surrogate` with its default score.
+#
 # ## Exercises
 #
 # **1.** In the linear problem with $d = 32$ and $\rho = 0.8$, how large a batch would InfoNCE need before its ceiling
@@ -1080,6 +905,32 @@ if run.profile == "full":
 # is a different one. The local objective uses something that mutual information cannot see: which pixels are neighbours.
 # ```
 #
+# **5.** Train a critic on InfoNCE for the linear problem, with $\rho = 0.8$ and batches of 64, in 2 and in 32 dimensions. How near does each bound come to the
+# true information?
+
+# %% tags=["solution"]
+reached = {}
+for d in (2, 32):
+    torch.manual_seed(seed)
+    left, right = (pb.mlp(d, 64, 32, activation="relu") for _ in range(2))
+    optimizer = torch.optim.Adam([*left.parameters(), *right.parameters()], 0.003, maximize=True)
+    values = []
+    for _ in range(run.size(quick=3, full=500)):
+        x, noise = torch.randn(2, 64, d)  # fresh pairs, so each value is a held-out one
+        bound = info_nce(left(x) @ right(0.8 * x + 0.6 * noise).T)
+        optimizer.zero_grad()
+        bound.backward()
+        optimizer.step()
+        values.append(bound.item())
+    reached[d] = np.mean(values[-100:])
+    print(f"d = {d:2}: bound {reached[d]:.1f}, information {-d * math.log(0.6):.1f} nats")
+if run.gives_verdicts:
+    assert abs(reached[2] + 2 * math.log(0.6)) < 0.15 and 0 < math.log(64) - reached[32] < 0.2
+
+# %% [markdown] tags=["solution"]
+# In 2 dimensions the bound is nearly exact. In 32 it stops just under its ceiling of $\log 64 = 4.16$ nats, a quarter of the truth.
+
+# %% [markdown]
 # ## Further reading
 #
 # - {cite:t}`wen2020` introduce MIGE, and {cite:t}`hjelm2019` Deep InfoMax, with the variants that we left out.
@@ -1087,10 +938,291 @@ if run.profile == "full":
 #   variance when the information is large.
 # - {cite:t}`tschannen2020` argue that such methods owe their success as much to the design of the encoder and the critic as to
 #   mutual information.
-# - {cite:t}`tolstikhin2018` derive the Wasserstein autoencoder, and {cite:t}`ghosh2020` make the case for fitting the codes'
-#   density afterwards.
+# - {cite:t}`tolstikhin2018` derive the Wasserstein autoencoder. {cite:t}`song2019sliced` and {cite:t}`zhou2020` train it with estimated
+#   scores, and {cite:t}`ghosh2020` make the case for fitting the codes' density afterwards.
+
+# %% [markdown] tags=["appendix"]
+# ## Full results
 #
-# How this page was made:
+# (representation-gradients)=
+# ### The gradient of an information
+#
+# MINE's critic is the dot product of two networks, trained afresh for each problem. Ours have hidden layers of 64 units and a learning rate of 0.003. The `paper`
+# profile has the MIGE authors' 512 and 0.0001.
+
+# %% tags=["hide-input"]
+fig, axes = report.figure(2, len(DIMENSIONS), height=4.8, sharex=True, sharey=True, squeeze=False)
+for ax, ((shape, d), rows) in zip(
+    axes.flat, slopes.groupby(["shape", "d"], sort=False), strict=True
+):
+    ax.axhline(1, color=COLORS["truth"], lw=0.8, ls=":")
+    for name, curve in rows.groupby("method", sort=False):
+        ratio = curve.groupby("rho")["ratio"]
+        label = name if name == "MINE" else f"MIGE, {name.replace('Gaussian', 'fitted Gaussian')}"
+        ax.errorbar(RHOS, ratio.mean(), ratio.sem(), label=label, ms=3, **LOOKS[name])
+    ax.set(title=f"{shape}, $d = {d}$")
+fig.supxlabel(r"correlation $\rho$", size="medium")
+fig.supylabel("estimate / exact gradient", size="medium")
+fig.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=2)
+report.glue_figure("mige-by-correlation", fig)
+
+# %% [markdown]
+# ```{glue:figure} mige-by-correlation
+# :name: fig-mige-by-correlation
+# :alt: Six panels of the estimated gradient over the exact one against the correlation, for the linear and the cubic problem in 2, 8 and 32 dimensions, for MINE and for MIGE with three scores.
+#
+# Estimates of $dI / d\rho$ as a share of the exact value, so that 1 is perfect. Means over five seeds, with their
+# standard errors.
+# ```
+
+# %% tags=["hide-cell"]
+CASES = [(shape, d) for shape in ("linear", "cubic") for d in DIMENSIONS]
+
+
+def more_accurate(statement, method, rival):
+    ratios = {f"{s}, d = {d}": miss[method, s, d] / miss[rival, s, d] for s, d in CASES}
+    options = {"measure": "ratio of the errors", "values": ratios, "below": 1, "log": True}
+    return report.claim(run, "mige-and-mine", statement, source="book", **options)
+
+
+verdicts["mine"] = more_accurate(
+    "From 256 pairs, MIGE with SSGE estimates the gradient of a mutual information more accurately "
+    "than MINE does with a small critic (64 units a layer, for the MIGE authors' 512).",
+    "SSGE",
+    "MINE",
+)
+for score in TOY_SCORES[:2]:
+    verdicts[score] = more_accurate(
+        f"MIGE's gradient is more accurate with the {score} score than with a fitted Gaussian's.",
+        score,
+        "Gaussian",
+    )
+
+share = slopes.groupby(["method", "shape", "d"])["ratio"].mean()
+for name in ("MINE", "SSGE", "Gaussian"):
+    report.glue(f"share-{name}", share[name, "linear", DIMENSIONS[-1]], ".0%")
+if run.profile == "full":
+    error = miss.groupby(["method", "shape", "d"]).mean().unstack("method")
+    assert (error["SSGE"] < 0.6 * error["MINE"]).drop(2, level="d").all()
+    assert (error["whitened Stein"] < 0.7 * error["Gaussian"])["cubic"][[2, 8]].all()
+    assert (error["SSGE"] > error["Gaussian"])[:, 32].all()
+    assert abs(error["whitened Stein"] / error["Gaussian"] - 1)["cubic", 32] < 0.25
+
+# %% [markdown]
+# (representation-probes)=
+# ### The probes of every layer
+#
+# For each seed, all methods start from the same weights and see the same batches. One encoder, with batch normalisation, is trained on the images of both data
+# sets, and probed on each by a ridge regression on the one-hot labels. The held-out images change with the seed, so the intervals include the luck of the test set.
+#
+# | Size of the experiment | `full` | `paper` |
+# |---|---|---|
+# | Training and test images, of each set | 7,500 and 2,000 | 50,000 and 10,000 |
+# | Channels of the convolutions | 32, 32 | 64, 128, 256 |
+# | Dense layer and code | 128 and 32 | 1,024 and 64 |
+# | Steps of 128 images | 2,000, and 8,000 for the two main rivals | 100,000 |
+#
+# The published run used subsets with equally many images of each class. Given the whole files, `full` takes their first images, so your numbers will differ a little.
+# The `paper` profile has the talk's dense layer and code; the rest of it is our choice, and its MIGE is still our guess. It has not been run. From a few timed steps,
+# one encoder would take about 6 hours on a CPU thread, and the four methods with five seeds about 120.
+#
+# The last two rows of each table are the talk's, from its larger encoder; its DIM is the best of four at each layer.
+
+# %% tags=["hide-input"]
+TALK = {  # conv, dense and code, from the talk's table
+    "CIFAR-10": {"MIGE": ["57.95", "57.09", "53.75"], "DIM": ["56.77", "52.84", "43.17"]},
+    "CIFAR-100": {"MIGE": ["29.86", "27.91", "25.84"], "DIM": ["28.41", "22.16", "16.50"]},
+}
+for data in DATA:
+    cells = accuracy.xs(data, level="data").groupby(["method", "layer"])
+    cells = cells.agg(report.mean_and_error, ".1f").unstack(fill_value="–").loc[ROWS + LATE, LAYERS]
+    cells = cells.rename(lambda name: name.replace("MIGE", "MIGE (our guess)"))
+    for name, published in TALK[data].items():
+        cells.loc[f"the talk's {name}"] = published
+    title = f"{data}: the probe's accuracy in percent, ± the standard error over seeds"
+    report.table(cells.rename_axis(index=None, columns=None), title=title)
+
+
+# %% tags=["hide-cell"]
+def more_useful(statement, source, pairs):
+    """Each pair names two rows of accuracies, which are compared seed by seed."""
+    gains = {case: accuracy[ours] - accuracy[rival] for case, (ours, rival) in pairs.items()}
+    options = {"measure": "gain in percentage points", "values": gains, "above": 0, "spec": ".1f"}
+    return report.claim(run, "encoders", statement, source=source, **options)
+
+
+SCALE = (
+    f"The run has {TRAIN:,} of each set's 50,000 training images, and a dense layer and code of "
+    f"{DENSE} and {CODE} for the talk's 1,024 and 64."
+)
+for form, late in {"global": "", "local": ", 4 × steps" if LATE else ""}.items():
+    rivals, steps = ("MIGE, SSGE", f"DIM, {form}"), STAGES[-1] if late else STEPS
+    verdicts[form] = more_useful(
+        f"In {steps:,} steps, our guess at MIGE learns features of photographs that classify "
+        f"better than {form} Deep InfoMax's. MIGE's authors published no implementation for "
+        f"CIFAR. {SCALE}",
+        "talk",
+        {
+            f"{data}, {layer}": [(name + late, data, layer) for name in rivals]
+            for data in DATA
+            for layer in LAYERS
+        },
+    )
+for name, words in zip(LONGER, ["local Deep InfoMax", "our guess at MIGE"], strict=True):
+    verdicts[name] = more_useful(
+        f"In {STAGES[-1]:,} steps, {words} learns a code that classifies photographs better than "
+        f"as many principal components. {SCALE}",
+        "book",
+        {data: [(name + late, data, "code"), (PCA, data, "code")] for data in DATA},
+    )
+verdicts["code"] = more_useful(
+    "Our guess at MIGE learns a better code for photographs with SSGE than with a fitted "
+    f"Gaussian's score. {SCALE}",
+    "book",
+    {data: [("MIGE, SSGE", data, "code"), ("MIGE, Gaussian", data, "code")] for data in DATA},
+)
+
+code = accuracy.xs("code", level="layer").groupby(["method", "data"]).mean().unstack()
+linear_share = final.groupby("method")["explained"].mean()
+KEYS = {"components": PCA, "global": "DIM, global"}
+KEYS |= {"mige": "MIGE, SSGE" + late, "local": "DIM, local" + late}
+for key, name in KEYS.items():
+    report.glue(f"code-{key}", code.loc[name, "CIFAR-10"], ".1f")
+    report.glue(f"explained-{key}", linear_share[name], ".0%")
+if run.profile == "full":
+    assert verdicts["local"] == "does not hold" and verdicts["DIM, local"] == "holds"
+    assert verdicts["global"] == "holds in some cases, unresolved in the rest"
+    assert (code.loc[KEYS["mige"]] - code.loc[PCA]).abs().max() < 1.5
+    assert (code.loc[KEYS["mige"]] - code.loc["MIGE, SSGE"]).abs().max() < 0.5
+    assert (code.loc["MIGE, Gaussian"] - code.loc["MIGE, SSGE"]).abs().max() < 0.5
+    assert (code.loc["DIM, global"] < code.loc[PCA]).all()
+    bounds = probes.groupby(["method", "step"])["bound"].mean()
+    assert bounds["DIM, global"].min() > math.log(128) - 0.1 > bounds["DIM, local"].max() + 1
+    assert linear_share[KEYS["local"]] < 0.6 * linear_share[KEYS["mige"]]
+
+# %% [markdown]
+# (representation-ceiling)=
+# ### Deep InfoMax's ceiling
+
+# %% tags=["hide-input"]
+fig, ax = report.figure()
+for name in ("DIM, global", "DIM, local"):
+    held_out_bound = curves[curves["method"] == name].groupby("step")["bound"].mean()
+    ax.plot(held_out_bound, marker="o", label=name, **TRAINED[name])
+ax.axhline(math.log(128), color=COLORS["truth"], lw=0.8, label="ceiling, log 128")
+ax.set(xscale="log", xlabel="training step", ylabel="InfoNCE (nats)", ylim=(0, 5.5))
+ax.set_xticks(STAGES, STAGES)
+ax.minorticks_off()
+fig.legend(loc="outside upper center", ncols=3)
+report.glue_figure("infomax-bounds", fig)
+
+# %% [markdown]
+# ```{glue:figure} infomax-bounds
+# :name: fig-infomax-bounds
+# :alt: The global bound lies on its ceiling from the first measurement. The local one rises slowly, well below it.
+#
+# The two forms' bounds on held-out images, as means over five seeds.
+# ```
+#
+# (representation-autoencoders)=
+# ### The autoencoders
+#
+# Both networks have two hidden layers of 128 units, and take batches of 128 digits, shrunk to $14 \times 14$ pixels. The `paper` profile follows
+# {cite:t}`song2019sliced`, with 256 units, 100,000 steps, $28 \times 28$ pixels and $c = 10$. With a quarter of the pixels we take a quarter of that $c$.
+# The measures use 2,000 test images, and the first four tables are after 800 steps. The {ref}`energy distance <implicit-sampler>` is between the images' codes and
+# draws of the prior.
+
+# %% tags=["hide-input"]
+for title, values, spec, rows in [
+    ("Reconstruction error", quality["error"], ".1f", PENALTIES),
+    ("Std of the codes, which should be 1", quality["std"], ".2f", PENALTIES),
+    ("Energy distance from the codes to the prior", quality["energy"], ".3f", PENALTIES),
+    ("Fréchet distance from new digits to real ones", frechet, ".1f", [*PENALTIES, AFTER]),
+]:
+    cells = values.groupby(["score", "d"]).agg(report.mean_and_error, spec).unstack().loc[rows]
+    cells = cells.rename(columns="d = {}".format).rename_axis(index=None, columns=None)
+    report.table(cells, title=f"{title} (± the standard error over seeds)")
+
+columns = {"error": "reconstruction error", "std": "std of codes", "frechet": "Fréchet distance"}
+title = f"Four times the steps, with d = {LATENTS[-1]} (± the standard error over seeds)"
+cells = longer.groupby("score", sort=False)[list(columns)].agg(report.mean_and_error)
+report.table(cells.rename(columns=columns).rename_axis(None), title=title)
+
+# %% tags=["hide-cell"]
+KERNELS = PENALTIES[2:]
+
+
+def closer(statement, source, measure, values, rival, below=1, spec=".2f"):
+    ratios = {f"{k}, d = {d}": values[k, d] / values[rival, d] for k in KERNELS for d in LATENTS}
+    options = {"measure": measure, "values": ratios, "below": below, "log": True, "spec": spec}
+    return report.claim(run, "wae", statement, source=source, **options)
+
+
+verdicts["wae"] = closer(
+    "A kernel score can fit an autoencoder's codes to their prior. The run has 800 steps for the "
+    "source's 100,000, on digits of a quarter of the pixels.",
+    "talk",
+    "energy distance, over that with no penalty",
+    quality["energy"],
+    "no penalty",
+    below=0.1,
+    spec=".3f",
+)
+verdicts["digits"] = closer(
+    "After 800 steps (of the source's 100,000), a Wasserstein autoencoder generates better digits "
+    "with a kernel score than with a fitted Gaussian's.",
+    "book",
+    "ratio of Fréchet distances",
+    frechet,
+    "Gaussian",
+)
+verdicts[AFTER] = closer(
+    "After 800 steps (of the source's 100,000), a Wasserstein autoencoder with a kernel score "
+    "generates better digits than a plain autoencoder with a Gaussian fitted to its codes "
+    "afterwards.",
+    "book",
+    "ratio of Fréchet distances",
+    frechet,
+    AFTER,
+)
+
+typical = quality[["std", "error"]].groupby(["score", "d"]).mean()
+new_digits = frechet.groupby(["score", "d"]).mean().unstack()
+report.glue("wae-std", typical["std"]["SSGE", LATENTS[-1]], ".2f")
+for key, score in {"ssge": "SSGE", "gaussian": "Gaussian", "after": AFTER}.items():
+    report.glue(f"wae-{key}", new_digits.loc[score, LATENTS[-1]], ".1f")
+if run.profile == "full":
+    over_gaussian = new_digits / new_digits.loc["Gaussian"]
+    assert verdicts["wae"] == "holds" and over_gaussian.loc[KERNELS].min(axis=None) > 0.75
+    assert (over_gaussian.loc[["SSGE", "ν-method"], 64] > 3).all()
+    assert over_gaussian.loc["whitened Stein"].between(0.9, 1.1).all()
+    assert over_gaussian.loc[AFTER, 8] > 1.2 and (over_gaussian.loc[AFTER, [32, 64]] < 1.2).all()
+
+for rival, words in {
+    "Gaussian": "one with a fitted Gaussian's score",
+    AFTER: "a plain autoencoder with a Gaussian fitted to its codes afterwards",
+}.items():
+    verdicts["later", rival] = report.claim(
+        run,
+        "wae",
+        "After 3,200 steps (of the source's 100,000), a Wasserstein autoencoder with a kernel "
+        f"score and 64 dimensions generates better digits than {words}.",
+        source="book",
+        measure="ratio of Fréchet distances",
+        values={score: later[score] / later[rival] for score in KERNELS},
+        below=1,
+        log=True,
+    )
+
+typical = later.groupby("score").mean()
+for key, score in {"ssge": "SSGE", "gaussian": "Gaussian", "after": AFTER}.items():
+    report.glue(f"later-{key}", typical[score], ".1f")
+if run.profile == "full":
+    assert typical[AFTER] < typical["SSGE"] < typical["Gaussian"] < typical["ν-method"]
+    assert typical.idxmin() == AFTER and verdicts["later", AFTER] == "does not hold"
+
+# %% [markdown]
+# ### How this page was made
 
 # %% tags=["hide-cell", "nbval-ignore-output"]
 report.provenance(run)

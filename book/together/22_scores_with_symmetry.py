@@ -1,13 +1,16 @@
 # %% [markdown]
 # # Scores with symmetry
 #
-# If we know that a density is symmetric, can we estimate its score from fewer samples? Such knowledge is common. A molecule
-# has the same energy however it is turned, and two identical atoms can swap places unnoticed. The estimators of Part III
-# learn the score $s(x) = \nabla \log q(x)$ from samples alone, so they must discover all this from the data.
+# A molecule has the same energy however it is turned, and two identical atoms can swap places unnoticed. The estimators of Part III learn
+# the score $s(x) = \nabla \log q(x)$ from samples alone, so they must discover all this from the data. If we know that a density is
+# symmetric, can we estimate its score from fewer samples?
 #
-# {cite:t}`shi_talk` leaves open how to use symmetry in inference, and this chapter gives one answer: average any estimate
-# over the symmetries. We prove that this can never raise its error, and in our examples it is worth as much as several
-# times more data. But a symmetry that the density lacks does harm, and a test on the samples catches only the grosser mistakes.
+# {cite:t}`shi_talk` leaves open how to use symmetry, and this chapter gives one answer: average any estimate over the symmetries. We prove
+# that this can never raise its error.
+
+# %% [markdown] tags=["finding"]
+# On two small problems, with 100 samples and settings tuned on the true score, averaging does as much as a few times more data. Simply fitting to
+# rotated copies of the samples, where we could afford it, usually does more. And a symmetry that the density lacks does harm before a test notices.
 
 # %% tags=["parameters", "hide-cell"]
 profile = "full"
@@ -36,13 +39,12 @@ seeds = range(seed, seed + run.size(quick=1, full=10))
 # (symmetric-densities)=
 # ## What a symmetry says about the score
 #
-# A kernel estimator learns the score at a point from the samples near it. But suppose that the density $q$ is a ring
-# of eight equal Gaussians. Then the samples in one mode also tell us about the other seven, and the estimator makes
-# no use of that.
+# A kernel estimator learns the score at a point from the samples near it. But suppose that the density $q$ is a ring of eight equal Gaussians.
+# Then the samples in one mode also tell us about the other seven, and the estimator makes no use of that.
 #
-# A rotation or a reflection is an *orthogonal* matrix $R$: it has $R^\top R = I$, and keeps lengths and volumes. It
-# is a *symmetry* of $q$ if $q(Rx) = q(x)$ for every $x$. One symmetry after another is again a symmetry, and a finite
-# set that holds all its own products is a *group*, $\mathcal G$. We use two examples:
+# A rotation or a reflection is an *orthogonal* matrix $R$: it has $R^\top R = I$, and keeps lengths and volumes. It is a **symmetry** of $q$ if
+# $q(Rx) = q(x)$ for every $x$. One symmetry after another is again a symmetry. A finite set of them that holds all its own products is a
+# **group** $\mathcal G$, and $|\mathcal G|$ is its size. We use two examples:
 #
 # - **The ring.** Eight Gaussians of std 0.5, on a circle of radius 3. Its group has 8 rotations and 8 reflections.
 # - **The particles.** Four particles on a line repel one another, and each is drawn to one of two wells, at $-1$ and $1$. They are
@@ -57,6 +59,10 @@ GROUPS = {
     "ring": torch.cat([rotations, rotations * torch.tensor([1, -1])]),
     "particles": torch.eye(4)[orders],
 }
+for name, group in GROUPS.items():
+    print(f"{name}: {len(group)} matrices of {group.shape[1]} by {group.shape[2]}")
+
+# %% tags=["hide-cell"]
 centres = 3 * rotations[:, :, 0]
 
 
@@ -77,7 +83,6 @@ def particles(x):
     return -wells(x).sum(-1) - repulsion(x)
 
 
-# %% tags=["hide-cell"]
 LOG_DENSITIES = {"ring": ring, "particles": particles}
 
 
@@ -110,22 +115,25 @@ def relative_error(estimate, truth):
 # s(Rx) = R\, s(x).
 # $$ (equivariance)
 #
-# Think of the score as a *vector field*, with an arrow at every point. Rotate the point, and its arrow rotates with it. The
-# density is *invariant*, since it does not change at all; a field that changes in step with its input is *equivariant*. We
-# check this on both examples, with `sample` for exact draws and `true_score` for the gradient of the log-density.
+# Think of the score as a *vector field*, with an arrow at every point. Rotate the point, and its arrow rotates with it. A field that changes in step
+# with its input like this is called **equivariant**. We check it on both examples, with `sample` for exact draws and `true_score` for the gradient of
+# the log-density. Points are rows, so $Rx$ is `x @ R.T`.
 
 # %%
 for target, group in GROUPS.items():
-    x = sample(target, 5)
+    x = sample(target, 1)
     for R in group.to(x):
-        assert_close(true_score(target, x @ R.T), true_score(target, x) @ R.T)
+        turned_point, turned_arrow = true_score(target, x @ R.T), true_score(target, x) @ R.T
+        assert_close(turned_point, turned_arrow)
+    print(f"{target}, the last R: s(Rx) =", turned_point[0].cpu().numpy().round(1))
+    print(f"{target}, the last R: Rs(x) =", turned_arrow[0].cpu().numpy().round(1))
 
 # %% [markdown]
 # (averaging-scores)=
 # ## Averaging over the group
 #
-# An estimate $\hat s$ from a finite sample is not equivariant, since the sample is not symmetric. So each $R$ gives
-# another opinion on the score at $x$: look at $Rx$, and rotate the arrow back. We take their mean,
+# An estimate $\hat s$ is not equivariant, since its samples do not lie symmetrically. So each $R$ gives another opinion on the score at $x$: look at
+# $Rx$, and rotate the arrow back. We take their mean,
 #
 # $$
 # (P \hat s)(x) = \frac1{|\mathcal G|} \sum_{R \in \mathcal G} R^\top \hat s(Rx).
@@ -135,11 +143,14 @@ for target, group in GROUPS.items():
 # $R^\top = Q R'^\top$. As $R$ runs through the group, so does $R'$, in another order. Therefore
 #
 # $$
-# (P \hat s)(Qx) = \frac1{|\mathcal G|} \sum_{R'} Q\, R'^\top \hat s(R'x) = Q\, (P \hat s)(x).
+# \begin{aligned}
+# (P \hat s)(Qx) &= \frac1{|\mathcal G|} \sum_{R'} Q\, R'^\top \hat s(R'x) \\
+# &= Q\, (P \hat s)(x).
+# \end{aligned}
 # $$
 #
-# This is why the set must be a group.
-# {class}`~pbnn_core.scores.Equivariant` wraps any estimator in this way.
+# This is why the set must be a group. {class}`~pbnn_core.scores.Equivariant` wraps any estimator in this way. Ours is the {ref}`ν-method <filters>`, which
+# is regularised by stopping early: the more steps, the less it smooths.
 
 # %%
 samples, group = sample("ring", 100), GROUPS["ring"].to(run.device)
@@ -149,26 +160,36 @@ averaged = scores.Equivariant(plain, group)
 x = sample("ring", 200)
 assert_close(averaged(x), sum(plain(x @ R.T) @ R for R in group) / len(group))
 assert_close(averaged(x @ group[3].T), averaged(x) @ group[3].T)
+for name, estimate in {"plain": plain, "averaged": averaged}.items():
+    print(f"{name}: relative error {relative_error(estimate(x), true_score('ring', x)):.2f}")
 
 # %% tags=["hide-input"]
-points = torch.cartesian_prod(*[torch.linspace(-4.2, 4.2, 19)] * 2)
+points = torch.cartesian_prod(*[torch.linspace(-4.2, 4.2, 17)] * 2)
 points = points[torch.cdist(points, centres).amin(1) < 1.05].to(run.device)
 fields = {"truth": true_score("ring", points), "plain": plain(points), "averaged": averaged(points)}
-fig, axes = report.figure(1, 3, height=2.8, sharey=True)
-for ax, (name, field) in zip(axes, fields.items(), strict=True):
-    ax.scatter(*samples.cpu().T, s=4, color=report.COLORS["HMC"], linewidths=0)
-    look = {"color": report.COLORS[name], "scale": 7, "scale_units": "xy", "width": 0.005}
+titles = ["100 samples", "true score", "plain estimate", "averaged estimate"]
+fig, axes = report.figure(2, 2, height=6.4, sharex=True, sharey=True)
+axes[0, 0].scatter(*samples.cpu().T, s=14, color=report.COLORS["HMC"], linewidths=0)
+for ax, (name, field) in zip(axes.flat[1:], fields.items(), strict=True):
+    if name != "truth":
+        ax.scatter(*samples.cpu().T, s=8, color=report.COLORS["HMC"], linewidths=0)
+    look = {"color": report.COLORS[name], "scale": 6, "scale_units": "xy", "width": 0.007}
     ax.quiver(*points.cpu().T, *field.cpu().T, **look)
-    ax.set(title=name, xlabel="$x_1$", aspect=1, xlim=(-4.6, 4.6), ylim=(-4.6, 4.6))
-axes[0].set(ylabel="$x_2$")
+for ax, title in zip(axes.flat, titles, strict=True):
+    ax.set(xlim=(-4.6, 4.6), ylim=(-4.6, 4.6), xticks=[-3, 0, 3], yticks=[-3, 0, 3], aspect=1)
+    ax.set_title(title, size="x-large")
+    ax.set_xlabel("$x_1$", size="x-large")
+    ax.set_ylabel("$x_2$", size="x-large")
+    ax.tick_params(labelsize="x-large")
+    ax.label_outer()
 report.glue_figure("ring-fields", fig)
 
 # %% [markdown]
 # ```{glue:figure} ring-fields
 # :name: fig-ring-fields
-# :alt: Three fields of arrows on a ring. The true arrows point to eight centres. The plain estimate's are uneven, and follow chance clumps of the samples. The averaged ones are regular, like the true ones.
+# :alt: A ring of samples, and three fields of arrows on it. The true arrows point to eight centres. The plain estimate's are uneven, and follow chance clumps of the samples. The averaged ones are regular, like the true ones.
 #
-# The ring's score, and two estimates from the same 100 samples (dots).
+# The ring's score, and two estimates from the same samples. The plain one follows their chance clumps.
 # ```
 #
 # (never-worse)=
@@ -183,24 +204,28 @@ report.glue_figure("ring-fields", fig)
 #
 # $$
 # \begin{aligned}
-# \E_q\big[R^\top \hat s(Rx) \cdot g(x)\big] &= \E_q\big[\hat s(Rx) \cdot g(Rx)\big] \\
-# &= \E_q\big[\hat s(x) \cdot g(x)\big].
+# &\E_q\big[R^\top \hat s(Rx) \cdot g(x)\big] \\
+# &\quad = \E_q\big[\hat s(Rx) \cdot g(Rx)\big] \\
+# &\quad = \E_q\big[\hat s(x) \cdot g(x)\big].
 # \end{aligned}
 # $$ (one-term)
 #
-# The first step moves $R$ across the dot product, and uses $R\, g(x) = g(Rx)$. The second holds because $Rx$ has the
-# same distribution as $x$. Every term is thus $\langle \hat s, g \rangle$, and so
-# $\langle \hat s - P \hat s, g \rangle = 0$: what averaging removes is at right angles to every equivariant field. In
-# other words, $P$ is an orthogonal projection. The error that remains, $P \hat s - s$, is the difference of two
-# equivariant fields, and so is one itself. The old error is the sum of these two perpendicular parts, and by Pythagoras,
+# The first step moves $R$ across the dot product, and uses $R\, g(x) = g(Rx)$. The second holds because $Rx$ has the same distribution as $x$. Every term
+# is thus $\langle \hat s, g \rangle$, and so $\langle \hat s - P \hat s, g \rangle = 0$. What averaging removes is at right angles to every equivariant
+# field: $P$ is an *orthogonal projection*.
+#
+# The error that remains, $P \hat s - s$, is the difference of two equivariant fields, and so is one itself. The old error is the sum of that and the part
+# removed, which are perpendicular. By Pythagoras,
 #
 # $$
-# \|P \hat s - s\|^2 = \|\hat s - s\|^2 - \|\hat s - P \hat s\|^2.
+# \begin{aligned}
+# \|P \hat s - s\|^2 = {} & \|\hat s - s\|^2 \\
+# & - \|\hat s - P \hat s\|^2.
+# \end{aligned}
 # $$ (average-error)
 #
-# The error falls by exactly the squared size of the part removed. This holds for every estimate, and not just on
-# average over samples. The proof needs only a symmetric distribution of $x$, so we can check it to rounding error on
-# any points together with all their rotated copies.
+# The error falls by exactly the squared size of the part removed. This holds for every estimate, and not just on average. The proof needs only a
+# symmetric distribution of $x$, so it is exact on any points together with all their rotated copies.
 
 # %%
 copies = (x @ group.mT).flatten(0, 1)
@@ -211,23 +236,25 @@ def square(field):
     return field.square().sum(1).mean()
 
 
-assert_close(square(after - s), square(before - s) - square(before - after))
-assert square(after - s) < square(before - s)
+old, removed, new = square(before - s), square(before - after), square(after - s)
+print(f"old error {old:.3f} less the part removed {removed:.3f} is {old - removed:.3f}")
+print(f"new error {new:.3f}")
+assert_close(new, old - removed)
+assert new < old
 
 # %% [markdown]
 # (worth-of-symmetry)=
 # ## How many samples is it worth?
 #
-# The proof does not say how large the gain is. An estimate errs in two ways. It has *variance*, the noise from the
-# particular sample, and *bias*, because its regulariser smooths it. Smoothing flattens all eight modes alike,
-# so that error is already equivariant, and averaging leaves it. Only the noise shrinks. It follows that the averaged
-# estimate should want *less* smoothing than the plain one.
+# The proof does not say how large the gain is. An estimate has *variance*, the noise from its particular samples, and *bias*, because its regulariser
+# smooths it. Smoothing flattens all eight modes alike, so that error is already equivariant, and averaging leaves it. Only the noise shrinks. So the
+# averaged estimate should want *less* smoothing than the plain one.
 #
-# So we tune each method for itself. The estimator is the ν-method of {eq}`nu-method` {cite:p}`zhou2020`, an iteration that is stopped early:
-# the more steps, the less smoothing. For each method and sample size, we choose among three bandwidths and ten numbers of steps, by the true
-# error on pilot samples. Then we measure on new samples and new test points, with ten seeds. The control is the
-# obvious rival, *data augmentation*: fit the plain estimator to all $|\mathcal G|$ rotated *copies* of the sample. Its kernel matrix is
-# $|\mathcal G|^2$ times as large, so we run it at the two smallest sizes only, and tune it on fewer pilot samples.
+# We therefore tune each method for itself, at each number of samples. **The true score chooses its width and steps**, on samples kept for that purpose.
+# That is fair between the methods, but you could not do it on real data.
+#
+# The control is the obvious rival, **data augmentation**: fit the plain estimator to all $|\mathcal G|$ rotated copies of the samples. Its kernel matrix is
+# $|\mathcal G|^2$ times as large, so we run it only up to 50 samples.
 
 # %% tags=["hide-input"]
 SIZES = run.size(
@@ -275,11 +302,14 @@ def accuracy(target, method, size, seed):
 
 errors = pb.runs.sweep(accuracy, cases, seeds=seeds, name="errors")
 
-fig, axes = report.figure(1, 2, height=3.1, sharey=True)
+NAMES = {"ring": "a ring of Gaussians", "particles": "four particles"}
+LABELS = {"plain": "plain", "averaged": "averaged", "copies": "augmented"}
+fig, axes = report.figure(1, 2, height=3.4, sharey=True)
 for ax, target in zip(axes, GROUPS, strict=True):
     for method, part in errors[errors["target"] == target].groupby("method", sort=False):
         curve = part.groupby("size")["error"].agg(["mean", "min", "max"])
-        report.band(ax, np.array(curve.index), *np.array(curve).T, method, marker="o", markersize=3)
+        look = {"marker": "o", "markersize": 4, "label": LABELS[method]}
+        report.band(ax, np.array(curve.index), *np.array(curve).T, method, **look)
     ax.set(title=target, xlabel="samples", xscale="log", yscale="log")
     ax.set_xticks(SIZES["plain"], map(str, SIZES["plain"]))
     ax.set_yticks([0.05, 0.1, 0.2, 0.5, 1], ["0.05", "0.1", "0.2", "0.5", "1"])
@@ -291,100 +321,36 @@ report.glue_figure("symmetry-errors", fig)
 # %% [markdown]
 # ```{glue:figure} symmetry-errors
 # :name: fig-symmetry-errors
-# :alt: Error against the number of samples, for the ring and the particles. The averaged estimate lies well below the plain one at every size, and the fit to rotated copies lower still.
+# :alt: Error against the number of samples, for the ring and the particles. The averaged estimate lies well below the plain one at every size, and the augmented one lower still.
 #
-# The mean squared error, over the true score's mean square. An estimate of zero would score 1. Lines are means over
-# the seeds, and bands their range.
+# The relative error, which is 1 for an estimate of zero, with every method tuned on the true score. Lines are means over ten seeds, and bands their range.
 # ```
 #
-# We read the *worth* of the symmetry off this figure. Go right from a point of the averaged curve until you meet the plain
-# one: that is how many samples the plain estimator needs to do as well. The worth is this number over the number used. If
-# every rotated copy were as good as a new sample, it would be 16 for the ring and 24 for the particles. Worths are ratios, so
-# we take their geometric mean over the seeds. The plain curve ends at 800 samples, which caps them.
-
-# %% tags=["hide-input"]
-error = errors.set_index(["target", "method", "size", "seed"])["error"].sort_index()
-
-
-def worth(target, method, size):
-    """For each seed, from the plain curve; beyond its ends, the end counts."""
-    curve = error[target, "plain"].groupby("size").mean()[::-1].cummax()
-    logs = np.interp(np.log(error[target, method, size]), np.log(curve), np.log(curve.index))
-    return np.exp(logs) / size
-
-
-rows = {}
-for target, size in itertools.product(GROUPS, SIZES["averaged"]):
-    rows[f"{target}, {size} samples"] = {
-        method: "{:.1f} ({:.1f} to {:.1f})".format(
-            *np.exp(report.confidence_interval(np.log(worth(target, method, size))))
-        )
-        for method in ("averaged", "copies")
-        if size in SIZES[method]
-    }
-title = "Worth of the symmetry, as a multiple of the sample, with its 95% interval"
-report.table(pd.DataFrame(rows).T.fillna("not run"), title=title)
-
-# %% tags=["hide-input"]
-SIZE, verdicts = SIZES["averaged"][-1], {}
-NAMES = {"ring": "a ring of Gaussians", "particles": "four particles"}
-verdicts["worth"] = report.claim(
-    run,
-    "worth-of-symmetry",
-    "Averaging a score estimate over the density's symmetries lowers its error more than doubling "
-    "a sample of 100 does.",
-    source="book",
-    measure="worth, as a multiple of the sample",
-    values={NAMES[target]: worth(target, "averaged", SIZE) for target in GROUPS},
-    above=2,
-    log=True,
-    spec=".1f",
-)
-
-# %% tags=["hide-cell"]
-for target in GROUPS:
-    report.glue(f"worth-{target}", gmean(worth(target, "averaged", SIZE)), ".1f")
-for method in ("averaged", "copies"):
-    report.glue(
-        f"particles-{method}", gmean(worth("particles", method, SIZES["copies"][-1])), ".1f"
-    )
-keys = ["target", "size", "bandwidth"]
-chosen = tried.loc[tried.groupby([*keys, "method"])["error"].idxmin()]
-chosen = chosen.pivot(index=keys, columns="method", values="steps").dropna(subset="averaged")
-report.glue("more-steps", (chosen["averaged"] > chosen["plain"]).sum())
-report.glue("tunings", len(chosen))
-if run.gives_verdicts:
-    mean_error = error.groupby(["target", "method", "size"]).mean()
-    assert all(2 < gmean(worth(t, "averaged", SIZE)) < len(GROUPS[t]) / 2 for t in GROUPS)
-    assert mean_error["particles", "copies", 50] < mean_error["particles", "averaged", 50]
-    assert (chosen["averaged"] > chosen["plain"]).mean() > 2 / 3
+# Go right from the averaged curve until you meet the plain one: that is how many samples the plain estimator needs to do as well. This number over the
+# number used is the **relative efficiency**. If every rotated copy were as good as a new sample, it would be 16 for the ring and 24 for the particles.
 
 # %% [markdown] tags=["finding"]
-# At 100 samples, averaging is worth {glue:text}`worth-ring` times the data on the ring, and
-# {glue:text}`worth-particles` times on the particles. The particles' interval is wide, and reaches below 2. Both are well
-# short of the groups' sizes. As expected, the averaged estimate wants
-# less smoothing: at a given bandwidth and size, its best number of steps is larger than the plain estimator's in
-# {glue:text}`more-steps` of {glue:text}`tunings` cases.
+# **Averaging is worth a few times the samples, and augmentation is worth more.** With 100 samples and tuning on the truth, averaging has a relative
+# efficiency of {glue:text}`worth-ring` on the ring and {glue:text}`worth-particles` on the particles, where {ref}`its interval <symmetry-efficiency>` reaches below 2. With
+# 50, where we ran both, augmentation has {glue:text}`ring-copies` against averaging's {glue:text}`ring-averaged` on the ring, and {glue:text}`particles-copies` against
+# {glue:text}`particles-averaged` on the particles.
 #
-# Data augmentation can do better still. On 50 samples of the particles, the copies are worth {glue:text}`particles-copies` against
-# {glue:text}`particles-averaged`. So if you can afford a fit to $|\mathcal G|$ times the rows, try it. Averaging
-# needs no new fit, and it alone comes with the guarantee.
+# As expected, the averaged estimate wants less smoothing. At a given width and number of samples, it is best with more steps than the plain one in
+# {glue:text}`more-steps` of {glue:text}`tunings` cases.
 
 # %% [markdown]
 # (symmetric-hmc)=
 # ## A better force for HMC
 #
-# Does the smaller error help where a score is used? Hamiltonian Monte Carlo, or HMC {cite:p}`duane1987`, proposes a move by simulating a particle
-# that the score pushes, as a *force*, and then accepts or rejects the move by the true density. As {ref}`chapter 15 <gradient-free>`
-# showed, an estimated force still gives correct samples {cite:p}`strathmann2015`, and its error costs only rejections. So the share of proposals
-# accepted measures how good a force is.
+# Does the smaller error help where a score is used? Hamiltonian Monte Carlo (HMC) proposes a move by letting the score push $x$, as a *force*, and then
+# accepts or rejects the move by the true density. As {ref}`chapter 15 <gradient-free>` showed, an estimated force still gives correct samples
+# {cite:p}`strathmann2015`, and its error costs only rejections. So the share of proposals accepted measures how good a force is.
 #
-# We fit each force to 100
-# exact samples, and run 100 chains for 10 proposals, each of up to 20 steps of size 0.1. Besides the tuned estimates
-# we try what you could do with no true score to tune on: {func}`~pbnn_core.scores.auto`, alone and averaged. The
-# controls are no force at all, a fitted Gaussian's score, and the true one.
+# We fit each force to 100 exact samples. Besides the estimates that were tuned on the truth, we try what you could do without it:
+# {func}`~pbnn_core.scores.auto`, which tunes by cross-validation. The controls are no force at all, and a fitted Gaussian's score.
 
 # %% tags=["hide-input"]
+SIZE = SIZES["averaged"][-1]
 CHAINS, DRAWS = run.size(quick=(4, 1), full=(100, 10))
 
 
@@ -408,52 +374,36 @@ def drive(target, seed):
 
 
 driven = pb.runs.sweep(drive, {"target": list(GROUPS)}, seeds=seeds, name="hmc")
-table = {
-    f"{target}: {column}": part.groupby("force", sort=False)[column].agg(report.mean_and_error)
-    for target, part in driven.groupby("target", sort=False)
-    for column in ("error", "accepted")
+accepted = driven.set_index(["target", "force", "seed"])["accepted"].sort_index()
+FORCES = {  # each one's label and colour
+    "none": ("no force", "data"),
+    "Gaussian": ("fitted Gaussian", "Gaussian"),
+    "auto": ("cross-validated, plain", "plain"),
+    "auto, averaged": ("cross-validated, averaged", "averaged"),
+    "tuned, plain": ("tuned on truth, plain", "plain"),
+    "tuned, averaged": ("tuned on truth, averaged", "averaged"),
 }
-title = "Each force's relative error, and the share of proposals accepted, ± the standard error"
-report.table(pd.DataFrame(table).rename_axis(None), title=title)
+fig, axes = report.figure(1, 2, height=3, sharex=True, sharey=True)
+for ax, target in zip(axes, GROUPS, strict=True):
+    for force, (label, color) in FORCES.items():
+        shares = 100 * accepted[target, force]
+        ax.barh(label, shares.mean(), xerr=np.nan_to_num(shares.sem()), color=report.COLORS[color])
+    ax.axvline(100 * accepted[target, "true"].mean(), color=report.COLORS["truth"], ls=":")
+    ax.set(title=target, xlabel="accepted, %", xlim=(0, 105), ylim=(5.6, -0.6))
+report.glue_figure("symmetric-forces", fig)
 
 # %% [markdown]
-# These errors come from other samples than those of {numref}`fig-symmetry-errors`, so they differ a little. The claim
-# compares each averaged force with the plain one from the same sample.
-
-# %% tags=["hide-input"]
-accepted = driven.set_index(["target", "force", "seed"])["accepted"].sort_index()
-verdicts["hmc"] = report.claim(
-    run,
-    "symmetric-hmc",
-    "When an estimated score drives Hamiltonian Monte Carlo, averaging it over the density's "
-    "symmetries gets more proposals accepted.",
-    source="book",
-    measure="share accepted, averaged less plain",
-    values={
-        f"{NAMES[t]}, {settings} settings": accepted[t, after] - accepted[t, before]
-        for settings, before, after in [
-            ("tuned", "tuned, plain", "tuned, averaged"),
-            ("automatic", "auto", "auto, averaged"),
-        ]
-        for t in GROUPS
-    },
-    above=0,
-)
-
-# %% tags=["hide-cell"]
-rate = accepted.groupby(["target", "force"]).mean()
-for key, force in {"plain": "tuned, plain", "averaged": "tuned, averaged"}.items():
-    for target in GROUPS:
-        report.glue(f"accepted-{target}-{key}", rate[target, force], ".0%")
-if run.gives_verdicts:
-    assert verdicts["hmc"] == "holds"
-    assert all(rate[target, "Gaussian"] < rate[target, "auto"] for target in GROUPS)
+# ```{glue:figure} symmetric-forces
+# :name: fig-symmetric-forces
+# :alt: Bars of the share of proposals accepted, for six forces on two densities. The fitted Gaussian is little better than no force. Each averaged estimate is ahead of its plain one, and all fall short of the true score.
+#
+# The share of HMC's proposals that are accepted: means over ten seeds, with their standard errors. The dotted line is the true score's.
+# ```
 
 # %% [markdown] tags=["finding"]
-# With tuned settings, averaging raises the acceptance from {glue:text}`accepted-ring-plain` to
-# {glue:text}`accepted-ring-averaged` on the ring, and from {glue:text}`accepted-particles-plain` to
-# {glue:text}`accepted-particles-averaged` on the particles. It helps `auto` too, with no tuning at all. A fitted
-# Gaussian is far behind, since these densities have several modes. Each averaged force costs $|\mathcal G|$ plain
+# **Averaging helps with or without the truth to tune on.** With cross-validation it raises the share accepted from {glue:text}`accepted-ring-auto` to
+# {glue:text}`accepted-ring-auto-averaged` on the ring, and from {glue:text}`accepted-particles-auto` to {glue:text}`accepted-particles-auto-averaged` on the particles.
+# A fitted Gaussian is far behind, since these densities have several modes. We did not try augmentation here. Each averaged force costs $|\mathcal G|$ plain
 # ones, so this pays when the density, and not the force, is the slow part.
 
 # %% [markdown]
@@ -469,13 +419,15 @@ if run.gives_verdicts:
 # copies:
 #
 # $$
-# \delta_i = f_i(x_i) - \frac1{|\mathcal G|} \sum_R f_i(R x_i),
-# \qquad Z = \frac{\sum_i \delta_i}{\sqrt{\sum_i \delta_i^2}}.
+# \begin{aligned}
+# \delta_i &= f_i(x_i) - \frac1{|\mathcal G|} \sum_R f_i(R x_i), \\
+# Z &= \frac{\sum_i \delta_i}{\sqrt{\sum_i \delta_i^2}}.
+# \end{aligned}
 # $$ (symmetry-test)
 #
-# If the symmetry holds, each $\delta_i$ has mean zero whatever came before. The terms are then uncorrelated, so
-# $\sum_i \delta_i^2$ estimates the variance of their sum. Thus $Z$ is roughly a standard Gaussian, and is rarely above 3. If it does not hold, the samples are nearer to one another than to their
-# copies, and $Z$ grows with their number. Here it is for the ring, and for a ring that is stretched by half.
+# If the symmetry holds, each $\delta_i$ has mean zero whatever came before. The terms are then uncorrelated, so $\sum_i \delta_i^2$ estimates the variance of
+# their sum. Thus $Z$ is roughly a standard Gaussian, and is rarely above 3. If it does not hold, the samples are nearer to one another than to their copies,
+# and $Z$ grows with their number. Here it is for the ring, and for a ring that is stretched by half.
 
 
 # %%
@@ -490,9 +442,11 @@ def Z(x, width=0.7):
 
 x = sample("ring", 500)
 stretched = x * x.new_tensor([1.5, 1])
+print(f"Z is {Z(x):.1f} for the ring, and {Z(stretched):.1f} for the stretched one")
 assert Z(x) < 4 < Z(stretched)
 
 
+# %% tags=["hide-cell"]
 def is_refused(x):
     try:
         scores.Equivariant(scores.NuMethod(steps=1), group).fit(x)
@@ -505,12 +459,9 @@ def is_refused(x):
 assert is_refused(stretched) and not is_refused(x)
 
 # %% [markdown]
-# Any kernel will do. `Equivariant` tries five widths, and also $x \cdot x_j$ and its square, which are quick to see a
-# wrong mean or covariance. It refuses the group if any $Z$ exceeds about 3.6, a limit that allows for trying seven. The test needs no fit, so it also sees what a
-# smooth estimator would miss.
-#
-# Does the refusal come before the harm? We stretch the ring by more and more, and keep the settings that were tuned for
-# the round one. To see the harm, we pass `check=False`, which averages whatever the test would say.
+# `Equivariant` runs this test with seven kernels when it is fitted, and refuses the group if any $Z$ exceeds about 3.6. Does the refusal come before the
+# harm? We stretch the ring by more and more, and keep the settings that were tuned for the round one. To see the harm, we pass `check=False`, which averages
+# whatever the test would say.
 
 # %% tags=["hide-input"]
 STRETCHES = run.size(quick=[0.0, 0.5], full=[0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6])
@@ -538,7 +489,7 @@ for method in ("plain", "averaged"):
 right.plot(percent, 100 * by_stretch["refused"].mean(), "-o", color="black", markersize=3)
 left.set(xlabel="stretch, %", ylabel="relative error", ylim=(0, None))
 right.set(xlabel="stretch, %", ylabel="fits refused, %", ylim=(-4, 104))
-left.legend()
+fig.legend(loc="outside upper left", ncols=2)
 report.glue_figure("stretched-ring", fig)
 
 # %% [markdown]
@@ -546,7 +497,7 @@ report.glue_figure("stretched-ring", fig)
 # :name: fig-stretched-ring
 # :alt: Left, the averaged estimate's error rises with the stretch, and crosses the plain one's level line at about 20%. Right, the share of fits that are refused stays near zero up to 30%, and reaches 100% at 60%.
 #
-# A stretched ring, averaged over the round one's group. Each point is from 30 fits, to 100 samples each; the bands are their
+# A stretched ring, averaged over the round one's group. Each dot is from 30 fits, to 100 samples each; the bands are their
 # range.
 # ```
 
@@ -564,9 +515,15 @@ if run.gives_verdicts:
 # A symmetry that is nearly right still helps: at a stretch of 10%, the noise removed outweighs the bias added. By 30%
 # averaging does harm, and the test seldom notices. At 50% the error is {glue:text}`harm` times the plain one, and
 # {glue:text}`refused` of the fits are refused. On the round ring, {glue:text}`false-alarms` of the 30 are. So believe a
-# refusal, but with few samples take silence for no proof. The symmetry should come from what you know of the problem.
+# refusal, but with few samples take silence for no proof.
 
 # %% [markdown]
+# ## What to use when
+#
+# - **Take the symmetry from what you know of the problem,** and not from a test that passed.
+# - **If you can afford a fit to $|\mathcal G|$ times the rows,** try augmentation first.
+# - **If you cannot, or the estimate is already fitted,** average it with `Equivariant`. That needs no new fit, and it alone comes with a guarantee.
+#
 # ## Exercises
 #
 # **1.** The group is $\{I, -I\}$. What does averaging do to the fitted Gaussian's score,
@@ -593,13 +550,172 @@ if run.gives_verdicts:
 # and the two sets are not independent. The measured loss is then no longer that of new data.
 # ```
 #
+# **4.** For a network, augmentation costs nothing: rotate each batch by a random member of the group. Train a {ref}`denoising network <denoiser>` on 100
+# samples of the ring, without and with it. Does averaging still help afterwards?
+
+# %% tags=["solution"]
+torch.manual_seed(seed)
+x, z, tau = sample("ring", 100), sample("ring", 1000), 0.25
+truth, network_errors = true_score("ring", z), {}
+for training in ("plain", "augmented"):
+    torch.manual_seed(seed)
+    network = pb.mlp(2, 64, 64, 2).to(run.device)
+    optimizer = torch.optim.Adam(network.parameters(), 0.005)
+    for index in torch.randint(len(group), (run.size(quick=3, full=1500),)).tolist():
+        batch = x @ group[index].T if training == "augmented" else x
+        noisy = batch + tau * torch.randn_like(batch)
+        denoised = noisy + tau**2 * network(noisy)  # so the network's output is the score
+        optimizer.zero_grad()
+        (denoised - batch).square().mean().backward()
+        optimizer.step()
+    with torch.no_grad():
+        alone = relative_error(network(z), truth)
+        after = relative_error(sum(network(z @ R.T) @ R for R in group) / len(group), truth)
+    network_errors[training] = alone, after
+    print(f"{training} training: relative error {alone:.2f}, and {after:.2f} after averaging")
+if run.gives_verdicts:
+    assert all(after < alone for alone, after in network_errors.values())
+    assert network_errors["augmented"][0] < network_errors["plain"][0]
+
+# %% [markdown] tags=["solution"]
+# It does. Augmentation makes the network only roughly equivariant, and by {eq}`average-error` removing the rest can only help.
+
+# %% [markdown]
 # ## Further reading
 #
 # {cite:t}`elesedy2021` study averaging over a group in supervised learning, and work out its gain for linear models.
 # Instead of averaging afterwards, one can build a network that is equivariant from the start, as {cite:t}`kohler2020`
 # do to sample systems of particles.
+
+# %% [markdown] tags=["appendix"]
+# ## Full results
 #
-# How this page was made:
+# (symmetry-efficiency)=
+# ### The relative efficiency
+#
+# Each method's bandwidth is one of three, and its number of steps one of ten. The true error chooses them on 400 or more samples that are used for nothing
+# else, and on 50 or 75 for augmentation. Each seed's relative efficiency is read off the plain estimator's mean curve in {numref}`fig-symmetry-errors`, and the table
+# gives their geometric mean. That curve ends at 800 samples, which caps them.
+
+# %% tags=["hide-input"]
+error = errors.set_index(["target", "method", "size", "seed"])["error"].sort_index()
+
+
+def worth(target, method, size):
+    """For each seed, from the plain curve; beyond its ends, the end counts."""
+    curve = error[target, "plain"].groupby("size").mean()[::-1].cummax()
+    logs = np.interp(np.log(error[target, method, size]), np.log(curve), np.log(curve.index))
+    return np.exp(logs) / size
+
+
+rows = {}
+for target, size in itertools.product(GROUPS, SIZES["averaged"]):
+    rows[f"{target}, {size} samples"] = {
+        LABELS[method]: "{:.1f} ({:.1f} to {:.1f})".format(
+            *np.exp(report.confidence_interval(np.log(worth(target, method, size))))
+        )
+        for method in ("averaged", "copies")
+        if size in SIZES[method]
+    }
+title = "Relative efficiency with tuning on the true score, and its 95% interval"
+report.table(pd.DataFrame(rows).T.fillna("not run"), title=title)
+
+# %% tags=["hide-cell"]
+verdicts = {}
+verdicts["worth"] = report.claim(
+    run,
+    "worth-of-symmetry",
+    "With settings tuned on the true score, averaging an estimate over the density's symmetries "
+    "lowers its error more than doubling 100 samples does. Its control, data augmentation, was "
+    "run only up to 50 samples, where it is worth more.",
+    source="book",
+    measure="relative efficiency",
+    values={NAMES[target]: worth(target, "averaged", SIZE) for target in GROUPS},
+    above=2,
+    log=True,
+    spec=".1f",
+)
+verdicts["augmentation"] = report.claim(
+    run,
+    "worth-of-symmetry",
+    "With settings tuned on the true score, fitting to symmetric copies of the samples (data "
+    "augmentation) gives a lower error than averaging the estimate over the symmetries.",
+    source="book",
+    measure="relative error, augmented over averaged",
+    values={
+        f"{NAMES[t]}, {size} samples": error[t, "copies", size] / error[t, "averaged", size]
+        for t, size in itertools.product(GROUPS, SIZES["copies"])
+    },
+    below=1,
+    log=True,
+)
+
+for target in GROUPS:
+    report.glue(f"worth-{target}", gmean(worth(target, "averaged", SIZE)), ".1f")
+    for method in ("averaged", "copies"):
+        report.glue(f"{target}-{method}", gmean(worth(target, method, SIZES["copies"][-1])), ".1f")
+keys = ["target", "size", "bandwidth"]
+chosen = tried.loc[tried.groupby([*keys, "method"])["error"].idxmin()]
+chosen = chosen.pivot(index=keys, columns="method", values="steps").dropna(subset="averaged")
+report.glue("more-steps", (chosen["averaged"] > chosen["plain"]).sum())
+report.glue("tunings", len(chosen))
+if run.gives_verdicts:
+    assert verdicts["augmentation"] == "holds in some cases, unresolved in the rest"
+    assert all(2 < gmean(worth(t, "averaged", SIZE)) < len(GROUPS[t]) / 2 for t in GROUPS)
+    assert all(gmean(worth(t, "copies", 50)) > gmean(worth(t, "averaged", 50)) for t in GROUPS)
+    assert (chosen["averaged"] > chosen["plain"]).mean() > 2 / 3
+
+# %% [markdown]
+# (symmetry-forces)=
+# ### The forces
+#
+# Each force drives 100 chains for 10 proposals, each of up to 20 steps of size 0.1. The errors come from other samples than those of
+# {numref}`fig-symmetry-errors`, so they differ a little.
+
+# %% tags=["hide-input"]
+table = {
+    f"{target}: {column}": part.groupby("force", sort=False)[column].agg(report.mean_and_error)
+    for target, part in driven.groupby("target", sort=False)
+    for column in ("error", "accepted")
+}
+title = "Each force's relative error, and the share of proposals accepted, ± the standard error"
+table = pd.DataFrame(table).rename({force: label for force, (label, _) in FORCES.items()})
+report.table(table.rename({"true": "true score"}).rename_axis(None), title=title)
+
+# %% tags=["hide-cell"]
+verdicts["hmc"] = report.claim(
+    run,
+    "symmetric-hmc",
+    "When an estimated score drives Hamiltonian Monte Carlo, averaging it over the density's "
+    "symmetries gets more proposals accepted.",
+    source="book",
+    measure="share accepted, averaged less plain",
+    values={
+        f"{NAMES[t]}, {settings}": accepted[t, after] - accepted[t, before]
+        for settings, before, after in [
+            ("tuned on the true score", "tuned, plain", "tuned, averaged"),
+            ("cross-validated", "auto", "auto, averaged"),
+        ]
+        for t in GROUPS
+    },
+    above=0,
+)
+
+rate = accepted.groupby(["target", "force"]).mean()
+for key, force in {"auto": "auto", "auto-averaged": "auto, averaged"}.items():
+    for target in GROUPS:
+        report.glue(f"accepted-{target}-{key}", rate[target, force], ".0%")
+if run.gives_verdicts:
+    assert verdicts["hmc"] == "holds"
+    assert all(rate[target, "Gaussian"] < rate[target, "auto"] for target in GROUPS)
+
+# %% [markdown]
+# ### The test's kernels
+#
+# Any kernel will do in {eq}`symmetry-test`. `Equivariant` tries five widths, and also $x \cdot x_j$ and its square, which are quick to see a wrong mean or
+# covariance. Its limit on $Z$ allows for trying seven. The test needs no fit, so it also sees what a smooth estimator would miss.
+#
+# ### How this page was made
 
 # %% tags=["hide-cell", "nbval-ignore-output"]
 report.provenance(run)
