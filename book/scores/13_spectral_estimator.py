@@ -8,7 +8,11 @@
 # The gradient needs only one thing from the density: its **score**, $s(x) = \nabla_x \log q(x)$. And the score can be
 # estimated from samples alone. This is the second half of the talk by {cite:t}`shi_talk`, which Part III follows. Here we
 # build the talk's estimator from scratch, find where it can be trusted, and train a network with it.
-#
+
+# %% [markdown] tags=["finding"]
+# It works well in one or two dimensions. In sixteen, a few hundred samples are no longer enough.
+
+# %% [markdown]
 # ```{note}
 # In Part II the *score* was the gradient of $\log q$ in the distribution's parameters. From here on it is the gradient
 # in $x \in \mathbb R^d$. Both uses are standard.
@@ -121,8 +125,7 @@ surrogate = quadrature @ ((s_q - s_p).detach() * x)
 
 kl = (phi.square().sum() - 1) / 2 - phi[1].log()
 (estimated,), (exact,) = torch.autograd.grad(surrogate, phi), torch.autograd.grad(kl, phi)
-print("from the scores: ", estimated.numpy().round(3))
-print("from the formula:", exact.numpy().round(3))
+report.numbers(from_the_scores=estimated, from_the_formula=exact)
 assert_close(estimated, exact)
 
 # %% [markdown]
@@ -249,8 +252,7 @@ x = modes.sample(M, seed=seed)
 w, u = (part.flip(-1) for part in torch.linalg.eigh(k(x, x)))
 psi_hat = M**0.5 * k(grid, x) @ u[:, :4] / w[:4]
 
-print("exact eigenvalues:", lam[:4].numpy().round(2))
-print("from 400 samples: ", (w[:4] / M).numpy().round(2))
+report.numbers(exact_eigenvalues=lam[:4], estimated=w[:4] / M)
 assert (w[:4] / M - lam[:4]).abs().max() < 0.08
 overlap = psi_hat.T @ (mass[:, None] * psi[:, :4])
 assert (overlap.square().sum(1) - 1).abs().max() < 0.4
@@ -303,8 +305,7 @@ def ssge(x, J, width=1.0):
 
 few, z = modes.sample(100, seed=seed), torch.tensor([[-3.0], [-1.0], [1.0], [3.0]])
 ours, package = ssge(few, J=6), scores.SSGE(terms=6, width=1).fit(few)
-for name, score in {"true score": modes.score, "our SSGE": ours, "the package": package}.items():
-    print(f"{name:11} at -3, -1, 1, 3:", score(z)[:, 0].numpy().round(2))
+report.numbers(z=z, true_score=modes.score(z), ours=ours(z), package=package(z))
 assert_close(ours(grid), package(grid))
 
 # %% tags=["hide-cell"]
@@ -424,7 +425,7 @@ z = (few - few.mean()) / few.std(correction=0)
 s = scores.SSGE().fit(z).at_samples()
 repaired = s - s.mean() - (1 + (s * z).mean()) * z
 
-print(f"mean of s z: {(s * z).mean():.2f} before, {(repaired * z).mean():.2f} after")
+report.numbers(mean_of_sz=(s * z).mean(), after_the_repair=(repaired * z).mean())
 assert abs(repaired.mean()) < 1e-12 and abs((repaired * z).mean() + 1) < 1e-12
 assert_close(scores.Whitened(scores.SSGE()).fit(z).at_samples(), repaired)
 
@@ -526,7 +527,7 @@ report.glue_figure("gradient-ratios", fig)
 # **The trap is real.** In 32 dimensions SSGE keeps only {glue:text}`spectral` of the information's gradient, as it does in the
 # MIGE authors' own saved run. Whitened Stein keeps {glue:text}`repaired`, but so does the fitted Gaussian.
 #
-# **A kernel helps only in few dimensions.** On the two entropies, whitened Stein is accurate in one dimension, where the fitted
+# **A kernel is accurate only in few dimensions.** On the two entropies, whitened Stein is accurate in one dimension, where the fitted
 # Gaussian is far off. By 16 no estimator is right. For two modes whitened Stein is then {glue:text}`modes-16` times too large,
 # and the Gaussian {glue:text}`modes-gaussian` times. A Gaussian's entropy keeps growing as the modes move apart, while the true
 # entropy levels off once they no longer overlap. {ref}`The full table <spectral-gradient-table>` has the numbers.
@@ -554,7 +555,7 @@ def kl_loss(x, J):  # x = g(noise), [M, 2]
 x = torch.randn(50, 2, requires_grad=True)
 package = scores.kl_surrogate(x, log_prob=banana.log_prob, estimator=scores.SSGE(terms=8, width=1))
 ours, theirs = (torch.autograd.grad(loss, x)[0] for loss in (kl_loss(x, J=8), package))
-print(f"length of the gradient: ours {ours.norm():.3f}, the package's {theirs.norm():.3f}")
+report.numbers(our_first_row=ours[0], package=theirs[0])
 assert_close(ours, theirs)
 
 # %% [markdown]
@@ -629,10 +630,10 @@ report.glue_figure("sampler", fig)
 # %% [markdown] tags=["finding"]
 # Without the entropy, nothing pushes the samples apart, and they collapse onto the mode. A Gaussian's entropy depends only on
 # the covariance, which a thin curve can have as well as a thick one. So that network crowds its samples on the banana's crest,
-# with a thickness of {glue:text}`thickness-Gaussian`. **Here a kernel is needed, and both kernels beat both controls.**
+# with a thickness of {glue:text}`thickness-Gaussian`. **Both kernel estimators beat both controls.**
 #
 # Over {ref}`five seeds <spectral-sampler-table>`, the energy distance is {glue:text}`distance-Gaussian` with the fitted Gaussian.
-# With SSGE it ranges from {glue:text}`ssge-least` to {glue:text}`ssge-most`, and the banana is a little too thin. With whitened Stein
+# With SSGE it ranges from {glue:text}`ssge-least` to {glue:text}`ssge-most`, and the banana is too thin on average. With whitened Stein
 # it is at most {glue:text}`corrected-most`, and the thickness is {glue:text}`thickness-corrected`.
 
 # %% [markdown]
@@ -654,7 +655,7 @@ report.glue_figure("sampler", fig)
 # without knowing $q$.
 # ```
 #
-# **2.** The target $p$ is implicit too. How do you get the gradient of $\KL(q \,\|\, p)$?
+# **2.** The target density $p$ is implicit too. How do you get the gradient of $\KL(q \,\|\, p)$?
 #
 # ```{dropdown} Solution
 # Fit a second estimator to samples of $p$, and evaluate it at the samples of $q$: pass
@@ -666,7 +667,7 @@ report.glue_figure("sampler", fig)
 #
 # ```{dropdown} Solution
 # It is $-z$, the score of the Gaussian with the samples' mean and covariance. So where the kernel
-# learns nothing, the corrected estimator falls back on a fitted Gaussian.
+# learns nothing, whitened Stein falls back on a fitted Gaussian.
 # ```
 #
 # **4.** Why does Stein's identity fail for the uniform distribution on $[0, 1]$?

@@ -119,7 +119,7 @@ def line(x):
 
 fitted_line = match(line, x)
 rise = (fitted_line(torch.ones(1, 1)) - fitted_line(torch.zeros(1, 1))).item()
-print(f"the line's slope {rise:.3f}, minus one over the variance {-1 / x.var(correction=0):.3f}")
+report.numbers(slope=rise, minus_one_over_variance=-1 / x.var(correction=0))
 assert_close(fitted_line(grid), scores.Gaussian(shrink=False).fit(x)(grid))
 
 # %% [markdown]
@@ -210,8 +210,7 @@ L, zeta = kernel_terms(grid, x)
 anywhere = -(L @ at_samples + zeta) / 0.02
 
 from_bumps = match(hundred, x, ridge=0.02)(grid)
-print("kernel at -3, 0, 3:   ", anywhere[50:151:50, 0].numpy().round(3))
-print("100 bumps at -3, 0, 3:", from_bumps[50:151:50, 0].numpy().round(3))
+report.numbers(z=grid[50:151:50], kernel=anywhere[50:151:50], bumps=from_bumps[50:151:50])
 assert_close(anywhere, from_bumps, atol=1e-5, rtol=0)
 
 # %% tags=["hide-cell"]
@@ -276,7 +275,7 @@ report.glue_figure("filters", fig)
 # \varphi(\lambda) = \frac1{\lambda + \gamma}.
 # $$ (tikhonov)
 #
-# We apply both filters to 50 samples of the banana. `agree` prints the first sample's estimated score beside the package's, and checks them all.
+# We apply both filters to 50 samples of the banana. Each of the next cells prints the estimated score at the first sample, beside the package's, and checks all 50.
 
 # %%
 x = banana.sample(50, seed=seed)
@@ -288,16 +287,14 @@ def filtered(phi):
     return -U @ (phi[:, None] * (U.T @ zeta))
 
 
-def agree(name, ours, estimator):
-    theirs = estimator.fit(x).at_samples()
-    print(f"{name}: ours {ours[0].numpy().round(3)}, package {theirs[0].numpy().round(3)}")
-    assert_close(ours, theirs)
-
-
 kept = lam > 0.01
-agree("SSGE", filtered(kept / lam), scores.SSGE(terms=int(kept.sum()), width=1))
+ssge = scores.SSGE(terms=int(kept.sum()), width=1)
 tikhonov = scores.Tikhonov(ridge=0.01, tolerance=1e-12, **diagonal)
-agree("Tikhonov", filtered(1 / (lam + 0.01)), tikhonov)
+for phi, estimator in [(kept / lam, ssge), (1 / (lam + 0.01), tikhonov)]:
+    s, package = filtered(phi), estimator.fit(x).at_samples()
+    print(type(estimator).__name__)
+    report.numbers(ours=s[0], package=package[0])
+    assert_close(s, package)
 
 # %% [markdown]
 # Both need to factorise a matrix, which is costly when it has $M d$ rows. **Landweber's** method only multiplies by it. It runs gradient descent on the
@@ -318,7 +315,9 @@ s = torch.zeros_like(x)
 for _ in range(100):
     s = s - (L @ s + zeta)
 
-agree("Landweber", s, scores.Landweber(steps=100, **diagonal))
+package = scores.Landweber(steps=100, **diagonal).fit(x).at_samples()
+report.numbers(ours=s[0], package=package[0])
+assert_close(s, package)
 assert_close(s, filtered((1 - (1 - lam) ** 100) / lam))
 
 # %% [markdown]
@@ -341,7 +340,9 @@ for n in range(1, 11):
     u, omega = shared * (n - 1) * (2 * n - 3) / (2 * n - 1), shared * 4 * n
     former, s = s, s + u * (s - former) - omega * (L @ s + zeta)
 
-agree("ν-method", s, scores.NuMethod(steps=10, **diagonal))
+package = scores.NuMethod(steps=10, **diagonal).fit(x).at_samples()
+report.numbers(ours=s[0], package=package[0])
+assert_close(s, package)
 assert_close(s, filtered(nu_filter(lam, 10)))
 
 # %% [markdown]
@@ -361,7 +362,9 @@ assert_close(s, filtered(nu_filter(lam, 10)))
 # %%
 K, G, eta = len(x) * L, len(x) * zeta, 0.1
 S = -torch.linalg.solve(K + eta * torch.eye(len(x)), G)
-agree("Stein", S, scores.Stein(ridge=eta, width=1))
+package = scores.Stein(ridge=eta, width=1).fit(x).at_samples()
+report.numbers(ours=S[0], package=package[0])
+assert_close(S, package)
 
 # %% [markdown]
 # (denoiser)=
@@ -387,8 +390,7 @@ tau, z = 0.5, torch.tensor([0.3, -0.2], requires_grad=True)
 log_weights = -(z - x).square().sum(1) / (2 * tau**2)
 (noisy_score,) = torch.autograd.grad(log_weights.logsumexp(0), z)
 r = log_weights.softmax(0) @ x
-print("from the denoiser:", ((r - z) / tau**2).detach().numpy().round(3))
-print("from the density: ", noisy_score.numpy().round(3))
+report.numbers(from_the_denoiser=(r - z) / tau**2, from_the_density=noisy_score)
 assert_close((r - z) / tau**2, noisy_score)
 
 # %% [markdown]
@@ -519,8 +521,8 @@ report.glue_figure("properties", fig)
 # ```
 
 # %% [markdown] tags=["finding"]
-# Once they are tuned, the four kernel estimators differ little. Their rates run from {glue:text}`rate-low` to {glue:text}`rate-high`, at the slow end of the
-# talk's range: cutting the error to a quarter takes about 16 times the samples. Each does about as well at new points as at its own samples. The fitted
+# The four kernel estimators improve alike. Their rates run from {glue:text}`rate-low` to {glue:text}`rate-high`, at the slow end of the
+# talk's range. At $1/4$, cutting the error to a quarter takes 16 times the samples. Each does about as well at new points as at its own samples. The fitted
 # Gaussian does not improve, since no line fits a banana's score.
 #
 # Their {ref}`time <family-cost>` grows about linearly with the dimension. The talk gives Tikhonov a cubic cost, but that is true only of solving its
@@ -618,7 +620,7 @@ report.glue_figure("spiral", fig)
 # - **Bananas:** $d / 2$ independent bananas.
 # - **Ring:** a circle of radius 5 in two of the coordinates, plus unit noise in all.
 #
-# Four dimensions and three numbers of samples make 60 cases. In each, the tuned kernel and the fitted Gaussian get the same samples, and we measure their
+# Four values of $d$ and three of $M$ make 60 cases. In each, the tuned kernel and the fitted Gaussian get the same samples, and we measure their
 # errors at 500 new points.
 
 
@@ -845,7 +847,7 @@ at_z = -(k @ S + ((a + 1) * k) @ (z - x)) / (1 + eta - a @ k)
 stein = scores.Stein(ridge=eta, width=1)
 assert_close(at_z, stein.fit(x)(z)[0])
 refitted = stein.fit(torch.cat([x, z])).at_samples()[-1]
-print("by the formula:", at_z.numpy().round(3), " by a new fit:", refitted.numpy().round(3))
+report.numbers(by_the_formula=at_z, by_a_new_fit=refitted)
 assert_close(at_z, refitted)
 
 # %% [markdown]

@@ -40,7 +40,7 @@ ESTIMATORS = {
     "ν-method": scores.NuMethod(),
     "whitened Stein": scores.Whitened(),
 }
-COLORS = report.COLORS | {"whitened Stein": report.COLORS["auto"]}
+COLORS = report.COLORS | {"whitened Stein": report.COLORS["Stein"]}
 verdicts = {}
 
 # %% [markdown]
@@ -78,9 +78,9 @@ report.glue_figure("pairs", fig)
 # Train a second network, the **critic** $T(x, y)$, to give high values to true pairs and low values to shuffled ones. The better it
 # can do, the more information there must be.
 #
-# To make that exact, let the critic reweight the shuffled pairs into a guess at the true ones:
+# To make that exact, let the critic reweight the shuffled pairs into a model of the true ones:
 # $r(x, y) = p(x)\, p(y)\, e^{T(x, y)} / Z$, where $Z = \E_{p(x) p(y)}[e^T]$ makes it integrate to one. Like any KL
-# divergence, that from the truth to this guess is not negative:
+# divergence, that from the truth to this model is not negative:
 #
 # $$
 # \begin{aligned}
@@ -112,7 +112,7 @@ def lower_bound(T):
 
 
 best, random = lower_bound((joint / shuffled).log()), lower_bound(torch.randn(3, 4))
-print(f"information {information:.3f}, best critic {best:.3f}, random critic {random:.3f}")
+report.numbers(information=information, best_critic=best, random_critic=random)
 assert_close(best, information)
 assert random < information
 
@@ -151,7 +151,7 @@ def info_nce(T):
 
 
 perfect = info_nce(100 * torch.eye(8)).item()
-print(f"a critic that is never wrong: {perfect:.3f}, log 8: {math.log(8):.3f}")
+report.numbers(perfect_critic=perfect, log_n=math.log(8))
 assert_close(perfect, math.log(8))
 assert abs(info_nce(torch.zeros(8, 8))) < 1e-6  # one that can only guess
 
@@ -188,7 +188,7 @@ ours, theirs = (
     torch.autograd.grad(total, rho, retain_graph=True)[0]
     for total in (mige(x, y, gaussian_score), package)
 )
-print(f"ours {ours:.2f}, the package's {theirs:.2f}, exact {4 * 0.8 / (1 - 0.8**2):.2f}")
+report.numbers(ours=ours, package=theirs, exact=4 * 0.8 / (1 - 0.8**2))
 assert_close(ours, theirs)
 
 # %% [markdown]
@@ -199,7 +199,7 @@ assert_close(ours, theirs)
 # replace each coordinate of $y$ by $y + y^3$, scaled back to unit variance. That map can be undone, so the information stays the same, but the
 # pairs are no longer Gaussian.
 #
-# Every method gets the same 256 pairs, and MINE first trains its critic for 200 steps on others. MIGE gets three scores: SSGE, as its authors had it;
+# Every method gets the same 256 pairs, and MINE first trains a small critic for 200 steps on others. MIGE gets three scores: SSGE, as its authors had it;
 # the fitted Gaussian's; and {ref}`whitened Stein <score-gradients>`, the package's default.
 
 # %% tags=["hide-input"]
@@ -397,7 +397,7 @@ report.glue_figure("patches", fig)
 # ```
 #
 # The critic maps the features and the code into a common space and takes their dot product, so that one matrix product rates all pairs. To save time, each
-# step asks the local question at four random places.
+# step asks the local question at four random places. A blind guess gives a bound of 0, and an untrained critic can do worse.
 
 
 # %% tags=["hide-cell"]
@@ -424,13 +424,10 @@ def infomax_objective(layers, critic, local):
     return info_nce(critic(layers["patches"][places], layers["code"]))
 
 
-@torch.no_grad()
-def untrained_bound(local):
-    return infomax_objective(layers, Critic(PATCH if local else CONV), local)
-
-
-print(f"before training: global {untrained_bound(False):.1f}, local {untrained_bound(True):.1f}")
-print(f"the ceiling: {math.log(len(images)):.1f}")
+for form, features in {"global": CONV, "local": PATCH}.items():
+    bound = infomax_objective(layers, Critic(features), local=form == "local")
+    print(f"{form} bound before training: {bound.item():.1f}")
+print(f"its ceiling: {math.log(len(images)):.1f}")
 
 # %% [markdown]
 # ### The test, and two controls
@@ -444,7 +441,7 @@ print(f"the ceiling: {math.log(len(images)):.1f}")
 #
 # | | Ours | The talk's |
 # |---|---|---|
-# | MIGE's details | our guess | unpublished |
+# | MIGE's implementation | our guess | unpublished |
 # | Dense layer | 128 | 1,024 |
 # | Code | 32 | 64 |
 # | Training images | 7,500 a set | not given; a set has 50,000 |
@@ -618,7 +615,7 @@ report.glue_figure("probes", fig)
 # **Only local Deep InfoMax beats the principal components.** On CIFAR-10 its code classifies {glue:text}`code-local`% of the images after 8,000 steps, and is still
 # improving. The components give {glue:text}`code-components`%. Our guess at MIGE gives {glue:text}`code-mige`%, and does as well with a fitted Gaussian as with SSGE.
 #
-# **The talk has MIGE ahead of DIM at every layer,** but does not say which form of DIM. Our guess loses to the local form at every layer, on both data sets. It is ahead
+# **The talk has MIGE ahead of DIM at every layer,** but does not say whether its DIM is global or local. Our guess loses to the local form at every layer, on both data sets. On average it is ahead
 # of the global form, whose code gives {glue:text}`code-global`%. That form's bound {ref}`reaches its ceiling at once <representation-ceiling>`, which leaves it little to learn.
 # None of this refutes the talk, whose encoder is larger, and whose MIGE may differ from ours.
 #
@@ -792,8 +789,9 @@ grid = {"d": LATENTS[-1:], "score": PENALTIES, "length": [4]}
 longer = pb.runs.sweep(autoencode, grid, seeds=repeats, name="autoencoders-longer")
 quality = autoencoders.set_index(["score", "d", "seed"]).sort_index()
 
-fig, axes = report.figure(1, len(LATENTS), height=2.2, sharey=True, squeeze=False)
-for ax, d in zip(axes.flat, LATENTS, strict=True):
+fig, axes = report.figure(1, 2, height=2.5, sharey=True)
+fig.get_layout_engine().set(wspace=0.08)
+for ax, d in zip(axes, [LATENTS[0], LATENTS[-1]], strict=True):
     samples = np.stack([quality["samples"][score, d, seed] for score in PENALTIES])
     sheet = samples.reshape(5, 6, SIDE, SIDE).swapaxes(1, 2).reshape(5 * SIDE, 6 * SIDE)
     ax.imshow(sheet, cmap="gray_r")
@@ -805,9 +803,8 @@ report.glue_figure("wae", fig)
 # %% [markdown]
 # ```{glue:figure} wae
 # :name: fig-wae
-# :alt: Generated digits for codes of 8, 32 and 64 dimensions, with one row for no penalty and one for each of four scores.
+# :alt: Generated digits for codes of 8 and 64 dimensions, with one row for no penalty and one for each of four scores.
 #
-# New digits: the first six draws of the prior, decoded by the first seed's networks.
 # New digits after 800 steps: the first six draws of the prior, decoded by the first seed's networks. Each row has another score in its penalty.
 # ```
 #
@@ -831,7 +828,7 @@ panels[f"$d = {LATENTS[-1]}$\n3,200 steps"] = later
 fig, axes = report.figure(1, 3, height=3.2, sharex=True, sharey=True)
 for ax, (title, distances) in zip(axes, panels.items(), strict=False):
     for row, name in enumerate([*PENALTIES, AFTER]):
-        color = COLORS.get(name, COLORS["GP" if name == AFTER else "data"])
+        color = COLORS.get(name, COLORS["Tikhonov" if name == AFTER else "data"])
         ax.plot(distances[name], [row] * len(repeats), "o", color=color, alpha=0.7)
     ax.set(title=title, xscale="log", xlim=(1, 700), ylim=(5.5, -0.5))
     ax.set_xticks([1, 10, 100], ["1", "10", "100"])
@@ -845,7 +842,7 @@ report.glue_figure("frechet", fig)
 # :name: fig-frechet
 # :alt: Three panels of Fréchet distances for six methods. With no penalty they are in the tens or hundreds. With 8 dimensions the four scores are level. With 64, SSGE and the nu-method are far behind after 800 steps; after 3,200 SSGE has caught up, and the Gaussian fitted afterwards is best.
 #
-# The distance from new digits to real ones, with a dot for each of three seeds. These runs have at most a thirtieth of the source's steps.
+# The distance from new digits to real ones, with a dot for each of three seeds. The middle four rows name the penalty's score. These runs have at most a thirtieth of the source's steps.
 # ```
 
 # %% [markdown] tags=["finding"]
@@ -862,8 +859,8 @@ report.glue_figure("frechet", fig)
 # ## What to use when
 #
 # - **For the gradient of an information between short vectors,** use {func}`~pbnn_core.scores.mutual_information_surrogate`. It needs no critic, and has no ceiling.
-# - **For features of images,** what the objective asks matters more than how accurate its gradient is. Ask about patches, and check that you beat the principal components.
-# - **To generate from an autoencoder,** first try a Gaussian fitted to its codes afterwards. If you need the codes themselves to be Gaussian, add
+# - **For features of images,** start from an objective that asks about patches, and check that you beat the principal components.
+# - **To generate from an autoencoder,** compare with a Gaussian fitted to its codes afterwards. If you need the codes themselves to be Gaussian, add
 #   {func}`~pbnn_core.scores.kl_surrogate` with its default score.
 #
 # ## Exercises

@@ -10,7 +10,7 @@
 
 # %% [markdown] tags=["finding"]
 # On two small problems, with 100 samples and settings tuned on the true score, averaging does as much as a few times more data. Simply fitting to
-# rotated copies of the samples, where we could afford it, usually does more. And a symmetry that the density lacks does harm before a test notices.
+# rotated copies of the samples, where we could afford it, usually does more. And a symmetry that the density lacks can do harm before a test notices.
 
 # %% tags=["parameters", "hide-cell"]
 profile = "full"
@@ -125,8 +125,8 @@ for target, group in GROUPS.items():
     for R in group.to(x):
         turned_point, turned_arrow = true_score(target, x @ R.T), true_score(target, x) @ R.T
         assert_close(turned_point, turned_arrow)
-    print(f"{target}, the last R: s(Rx) =", turned_point[0].cpu().numpy().round(1))
-    print(f"{target}, the last R: Rs(x) =", turned_arrow[0].cpu().numpy().round(1))
+    print(f"{target}, with the last R")
+    report.numbers(point_turned=turned_point, arrow_turned=turned_arrow)
 
 # %% [markdown]
 # (averaging-scores)=
@@ -237,8 +237,7 @@ def square(field):
 
 
 old, removed, new = square(before - s), square(before - after), square(after - s)
-print(f"old error {old:.3f} less the part removed {removed:.3f} is {old - removed:.3f}")
-print(f"new error {new:.3f}")
+report.numbers(old_error=old, removed=removed, difference=old - removed, new_error=new)
 assert_close(new, old - removed)
 assert new < old
 
@@ -521,7 +520,7 @@ if run.gives_verdicts:
 # ## What to use when
 #
 # - **Take the symmetry from what you know of the problem,** and not from a test that passed.
-# - **If you can afford a fit to $|\mathcal G|$ times the rows,** try augmentation first.
+# - **If you can afford a kernel fit to $|\mathcal G|$ times the rows,** try augmentation first.
 # - **If you cannot, or the estimate is already fitted,** average it with `Equivariant`. That needs no new fit, and it alone comes with a guarantee.
 #
 # ## Exercises
@@ -662,7 +661,8 @@ report.glue("tunings", len(chosen))
 if run.gives_verdicts:
     assert verdicts["augmentation"] == "holds in some cases, unresolved in the rest"
     assert all(2 < gmean(worth(t, "averaged", SIZE)) < len(GROUPS[t]) / 2 for t in GROUPS)
-    assert all(gmean(worth(t, "copies", 50)) > gmean(worth(t, "averaged", 50)) for t in GROUPS)
+    for target, size in itertools.product(GROUPS, SIZES["copies"]):
+        assert gmean(worth(target, "copies", size)) > gmean(worth(target, "averaged", size))
     assert (chosen["averaged"] > chosen["plain"]).mean() > 2 / 3
 
 # %% [markdown]
