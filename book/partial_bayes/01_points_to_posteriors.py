@@ -45,9 +45,10 @@ torch.set_default_dtype(torch.float64)
 # \end{aligned}
 # $$ (log-likelihood)
 #
-# A plain network (NN) keeps the one $w$ that maximises it, which is the $w$ of least squared
+# Here $\N(y;\, a,\, b)$ is the density at $y$ of a Gaussian with mean $a$ and variance $b$.
+# A plain network (NN) keeps the one $w$ that maximises the log-likelihood, which is the $w$ of least squared
 # error. Such a single value is a *point estimate*. Our running example is the smallest network there is, a line: $n(x, w) = w_1 x + w_2$. With
-# the rows $(x_i, 1)$ stacked in a matrix $\Phi$, its predictions are $\Phi w$.
+# the rows $(x_i, 1)$ stacked in a matrix $\Phi$, its predictions are $\Phi w$. We stack the targets too, in a vector $y$.
 
 # %%
 torch.manual_seed(0)  # the running example is the same whatever the seed
@@ -224,9 +225,10 @@ report.numbers(left_side=divergence, right_side=loss(*theta) + log_evidence)
 assert_close(divergence, loss(*theta) + log_evidence)
 
 # %% [markdown]
-# As a function of $\mu$ this loss is the negative log-posterior plus a constant, so it is least at
-# $\mu = m$. As a function of $\sigma_j$ it is $\tfrac12 \Lambda_{jj} \sigma_j^2 - \log \sigma_j$ plus
-# a constant. The best mean-field approximation is therefore
+# Now minimise this loss. Its terms in $\mu$ are the squared error and $|\mu|^2 / 2\sigma_0^2$. Up to a constant they make the
+# negative log-posterior, which is least at $\mu = m$. Its terms in $\sigma_j^2$ have the factor
+# $\sum_i \Phi_{ij}^2 / 2\sigma_y^2 + 1 / 2\sigma_0^2$, which is $\tfrac12 \Lambda_{jj}$. So $\sigma_j$ must minimise
+# $\tfrac12 \Lambda_{jj} \sigma_j^2 - \log \sigma_j$. The best mean-field approximation is therefore
 #
 # $$
 # \mu^* = m, \qquad \sigma_j^* = \Lambda_{jj}^{-1/2}.
@@ -267,8 +269,9 @@ assert_close(gradient, torch.zeros(4))
 # $$ (reparameterisation)
 #
 # We take $f = \log q_\theta(w) - \log p(w) - \log p(\D \mid w)$, whose expectation is $\mathcal L$.
-# It is quadratic in $\epsilon$, so the four values $\epsilon = (\pm 1, \pm 1)$, which have the
-# Gaussian's mean and covariance, give its expectation exactly.
+# For the line it is quadratic in $\epsilon$, and the expectation of a quadratic depends only on the mean and covariance.
+# So the four values $\epsilon = (\pm 1, \pm 1)$, which have the
+# Gaussian's mean and covariance, give that expectation exactly.
 
 
 # %%

@@ -35,7 +35,8 @@ torch.set_default_dtype(torch.float64)
 #
 # A partial Bayesian network (PBNN) splits its $P$ weights and biases in two. A *mask* marks
 # $\operatorname{round}(\rho P)$ of them at random, for a chosen *fraction* $\rho$. These are the *Bayesian weights* $\wB$, which
-# have a prior and a posterior. The others, $w$, are *point weights*: each has one value, and no prior. Fraction 0 is a plain network,
+# have a prior and a posterior. The others are *point weights*: each has one value, and no prior. In this chapter
+# $w$ stands for those alone. Fraction 0 is a plain network,
 # and fraction 1 is the BNN of the last chapter.
 #
 # Given a list of fractions, the package builds one network for each, and calls them the model's *members*. Its `posterior()`
@@ -109,9 +110,9 @@ report.glue_figure("paper-network", fig)
 #
 # To check each step we need a network that is not linear, but whose posterior we know. Ours has one point weight and two Bayesian ones:
 # $n(x, \wB, w) = w^B_1 \tanh(w x) + w^B_2 x$. For a fixed $w$ it is linear in $\wB$, like the line of the last chapter, with the rows
-# $(\tanh(w x), x)$ in its matrix $\Phi$. So {eq}`exact-posterior` gives its posterior $p(\wB \mid \D, w)$. The
+# $(\tanh(w x), x)$ in its matrix $\Phi$. So {eq}`exact-posterior`, here with $\sigma_0 = 1$, gives its posterior $p(\wB \mid \D, w)$. The
 # evidence $p(\D \mid w)$ is Gaussian too, since $y = \Phi \wB + \text{noise}$ is a sum of
-# Gaussians. What is new is that both depend on $w$.
+# Gaussians. Its covariance is $\Phi \Phi^\top + \sigma_y^2 I$. What is new is that both depend on $w$.
 
 # %%
 torch.manual_seed(0)  # the running example is the same whatever the seed
@@ -227,7 +228,7 @@ assert_close(gradient, torch.zeros(4))
 # \end{aligned}
 # $$ (evidence-gradient)
 #
-# So EM rests where the evidence is level: it looks for the point weights that make the data most probable.
+# EM rests when no change of $w$ lowers the expected cost, so that the right side is zero. Then the evidence is level too: EM looks for the point weights that make the data most probable.
 
 
 # %%
@@ -315,7 +316,7 @@ for value in forms.values():
 # (point-half)=
 # ## The problem for the point weights
 #
-# Now start from {eq}`point-problem`, writing the cost with the data that it depends on (paper,
+# Now start from {eq}`point-problem`, and list after a bar what else the cost depends on (paper,
 # equation 12):
 #
 # $$
@@ -331,8 +332,9 @@ for value in forms.values():
 # w^* \approx \argmin_w \E_{q_{\theta^*}}\big[\mathcal J(w \mid \D, \wB)\big].
 # $$ (approximate-cost)
 #
-# This is the only approximate step. It changes the gradient in $w$ by the gradient of
-# the divergence, which vanishes if $q$ is the posterior.
+# This is the only approximate step. How much does it change the gradient in $w$? The divergence depends on $w$ through two terms, the
+# expected cost under $q$ and the log evidence. By {eq}`evidence-gradient`, its gradient is therefore the cost's under $q$ less the cost's under
+# the posterior. So the change is the gradient of the divergence, which vanishes if $q$ is the posterior.
 
 # %%
 change = grad(expected_cost)(w, q(best_theta(w))) - grad(expected_cost)(w, posterior(w))
@@ -340,7 +342,8 @@ report.numbers(change=change, gradient_of_KL=grad(divergence, 1)(best_theta(w), 
 assert_close(change, grad(divergence, 1)(best_theta(w), w))
 
 # %% [markdown]
-# The paper lets $q$ depend on $w$ up to here, and restates the problem as exact for that $q$ (paper,
+# From here on we take the approximation as the definition of $w^*$. The paper first allows $q$ to depend on $w$,
+# as the posterior does (paper,
 # equation 14):
 #
 # $$
@@ -434,7 +437,7 @@ for name, value in {"w-evidence": w_evidence, "w-bound": w_bound, "w-gap": w_gap
 # :name: fig-bound
 # :alt: Left, the log evidence and its lower bound against the point weight, peaking close together. Right, the gap between them, which is smallest at the left edge, far from both peaks.
 #
-# The ELBO leads to nearly the right point weight, and the divergence alone would not. The evidence peaks at $w =$ {glue:text}`w-evidence` and the ELBO at {glue:text}`w-bound`. Their
+# The ELBO picks nearly the same point weight as the evidence, and the divergence alone would not. The evidence peaks at $w =$ {glue:text}`w-evidence` and the ELBO at {glue:text}`w-bound`. Their
 # difference, the divergence, is least at {glue:text}`w-gap`, the edge of the range, where $\tanh(w x)$ all but
 # vanishes and the network fits badly.
 # ```
@@ -651,7 +654,7 @@ if run.gives_verdicts:
 # ```{dropdown} Solution
 # In its predictions, yes. In the loss, no: {eq}`gaussian-kl` grows like $-\log \sigma$ without
 # limit, and it keeps a term $\mu^2 / 2\sigma_0^2$ that a point weight never pays. So a lower
-# $\mathcal L$ at a smaller fraction does not mean a better model. That second term is known as
+# $\mathcal L$ at a smaller fraction does not mean a better model. The term in $\mu^2$ is known as
 # *weight decay*, and `weight_decay=1 / prior_std**2` gives it to the point weights too.
 # ```
 #
@@ -692,7 +695,7 @@ if run.gives_verdicts:
 # - {cite:t}`neal1998` show that both steps of EM raise one function, which is the bound {eq}`evidence-bound`.
 # - {cite:t}`daxberger2021` choose the Bayesian weights with care, after fitting a plain network, and give them a Gaussian with a full covariance.
 #   {doc}`../together/20_what_a_small_posterior_buys` takes up that idea.
-# - {cite:t}`sharma2023` prove that a few random biases are enough for a network to approximate any predictive distribution.
+# - {cite:t}`sharma2023` prove that a few random biases are enough for a large network to approximate any predictive distribution.
 
 # %% [markdown] tags=["appendix"]
 # ## Full results
