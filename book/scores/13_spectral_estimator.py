@@ -10,7 +10,7 @@
 # build the talk's estimator from scratch, find where it can be trusted, and train a network with it.
 
 # %% [markdown] tags=["finding"]
-# It works well in one or two dimensions. In sixteen, a few hundred samples are no longer enough.
+# The estimator works well in one or two dimensions. In sixteen, a few hundred samples are no longer enough.
 
 # %% [markdown]
 # ```{note}
@@ -71,8 +71,8 @@ report.glue_figure("two-modes-score", fig)
 # ## Why the score is all that we need
 #
 # Let $x = g_\phi(\epsilon)$ be the output of a network with weights $\phi$, fed with noise $\epsilon$. Its distribution
-# $q_\phi$ is called **implicit**: we can sample from it, but have no formula for its density. In Part II only the
-# expectation of the loss was out of reach. Now even one sample's loss is.
+# $q_\phi$ is called **implicit**: we can sample from it, but have no formula for its density. In Part II we could evaluate each sample's loss, though not its
+# expectation. A loss that contains $q_\phi(x)$ is out of reach even for one sample.
 #
 # The simplest objective that contains the density is the **entropy**, $H = -\E_q[\log q]$, which measures how spread out
 # a distribution is. By the {ref}`reparameterisation trick <reparameterisation-trick>` it is an average over the noise,
@@ -156,7 +156,7 @@ assert_close(estimated, exact)
 # That is enough to rebuild it, as a Fourier series rebuilds a signal from its inner products with sines. We need
 # functions $\psi_1, \psi_2, \dots$ that are *orthonormal* under $q$: $\E_q[\psi_i \psi_j]$ is 1 if $i = j$, and
 # otherwise 0. Write $s = \sum_j \beta_j \psi_j$, multiply by one $\psi_j$, and average. Only one term survives, so
-# $\beta_j = \E_q[\psi_j s]$, and Stein's identity turns that into $-\E_q[\nabla \psi_j]$:
+# $\beta_j = \E_q[\psi_j s]$, and Stein's identity turns that into a vector that we can estimate:
 #
 # $$
 # \begin{aligned}
@@ -232,7 +232,8 @@ report.glue_figure("score-series", fig)
 # **Step 1: the eigenfunctions at the samples.** Replace the expectation in {eq}`eigenfunctions` by the mean over
 # the samples, and ask only that the equation hold at the samples. With the $M \times M$ **kernel matrix**
 # $K_{mn} = k(x_m, x_n)$, it says that the values of $\psi_j$ form an eigenvector of $K / M$. So solve
-# $K u_j = w_j u_j$. Then $\lambda_j \approx w_j / M$. And $\psi_j(x_m) \approx \sqrt M u_{jm}$, because $u_j$ has
+# $K u_j = w_j u_j$. Then $\lambda_j \approx w_j / M$. And $\psi_j(x_m) \approx \sqrt M u_{jm}$, with $u_{jm}$ for entry $m$
+# of $u_j$, because $u_j$ has
 # length 1 while $\psi_j$ must have a mean square of 1.
 #
 # **Step 2: the eigenfunctions everywhere.** We need their gradients, so values at the samples will not do. But read
@@ -285,7 +286,8 @@ assert (overlap.square().sum(1) - 1).abs().max() < 0.4
 # \hat s(z) = -k(z, X) \sum_{j=1}^J \frac{u_j u_j^\top}{w_j^2}\; G.
 # $$ (ssge)
 #
-# Here is all of it, for any dimension. It agrees with {class}`~pbnn_core.scores.SSGE` in the package.
+# Here $k(z, X)$ is the row of kernel values between $z$ and the samples. Our code agrees with
+# {class}`~pbnn_core.scores.SSGE` in the package. From 100 samples, both follow the true score only roughly.
 
 
 # %%
@@ -411,8 +413,9 @@ if run.gives_verdicts:
 # estimate toward zero. But {eq}`entropy-gradient` averages over the samples. That would have removed much of the noise anyway,
 # and it does nothing about the shrinkage. So the gradient can come out far too small.
 #
-# Part of the shrinkage can be undone exactly. First **whiten** the samples: shift them and map them linearly to points $z$
-# with mean 0 and covariance $I$. Stein's identity with $h = 1$ says that $\E[s] = 0$, and with $h = z_i$ that
+# Part of the shrinkage can be undone exactly. First **whiten** the samples: shift them and map them linearly to have mean 0 and covariance $I$.
+# Call them $z$, and estimate their score; the chain rule converts it back to that of $x$. Stein's identity with $h = 1$ says that
+# $\E[s] = 0$, and with each coordinate of $z$ as $h$, that
 # $\E[s z^\top] = -I$. The true score obeys both, and a shrunken estimate does not. Adding a constant and a linear term makes
 # it obey them. With bars for means over the samples,
 #
@@ -436,7 +439,7 @@ assert_close(scores.Whitened(scores.SSGE()).fit(z).at_samples(), repaired)
 # Stein**. It is the default of {func}`~pbnn_core.scores.entropy_surrogate` and the other surrogate losses.
 #
 # A hard test is the **mutual information** between an input $x$ and a network's output $y$, which says how much one tells
-# about the other. It is $I(x; y) = H(x) + H(y) - H(x, y)$, a difference of entropies that can nearly cancel. The input does
+# about the other. It is $I(x; y) = H(x) + H(y) - H(x, y)$, a difference of entropies that can nearly cancel. The input's entropy does
 # not depend on $\phi$, so the gradient takes two score estimates, one for the outputs and one for the pairs. This is **mutual
 # information gradient estimation**, or MIGE {cite:p}`wen2020`:
 #
@@ -455,9 +458,9 @@ exact = 8 * 0.8 / (1 - 0.8**2)
 print(f"MIGE: {rho.grad:.1f}, exact: {exact:.1f}")
 
 # %% [markdown]
-# That problem is Gaussian and linear, which favours the correction. So we add two entropies that are neither:
+# That problem is Gaussian and linear, which favours the correction {eq}`affine-repair`. So we add two entropies that are neither:
 #
-# - **Cubic:** that of $\epsilon + a \epsilon^3$, differentiated at $a = 0.3$.
+# - **Cubic:** that of $\epsilon + a \epsilon^3$ in each of $d$ coordinates, differentiated at $a = 0.3$.
 # - **Two modes:** that of unit Gaussians at $\pm a$ along the first of $d$ axes, at $a = 2$.
 #
 # Each estimate has 256 samples. The control is the **fitted Gaussian**, the dullest estimator possible: pretend that the
@@ -518,13 +521,13 @@ report.glue_figure("gradient-ratios", fig)
 # %% [markdown]
 # ```{glue:figure} gradient-ratios
 # :name: fig-gradient-ratios
-# :alt: Three panels of the estimated gradient over the exact one, against the dimension. For the information SSGE falls below 1 and the others stay at 1. For the two entropies the fitted Gaussian is far above 1, and the kernels start near 1 and rise toward it.
+# :alt: Three panels of the estimated gradient over the exact one, against the dimension. For the information SSGE falls below 1 and the others stay at 1. For the two entropies the fitted Gaussian is far above 1, and the kernels start near 1 and rise toward the Gaussian.
 #
 # The estimated gradient over the exact one, so that the dotted line is right. Means over ten seeds, with their standard errors.
 # ```
 
 # %% [markdown] tags=["finding"]
-# **The trap is real.** In 32 dimensions SSGE keeps only {glue:text}`spectral` of the information's gradient, as it does in the
+# **Shrinkage does spoil the gradient.** In 32 dimensions SSGE keeps only {glue:text}`spectral` of the information's gradient, as it does in the
 # MIGE authors' own saved run. Whitened Stein keeps {glue:text}`repaired`, but so does the fitted Gaussian.
 #
 # **A kernel is accurate only in few dimensions.** On the two entropies, whitened Stein is accurate in one dimension, where the fitted
@@ -629,7 +632,7 @@ report.glue_figure("sampler", fig)
 
 # %% [markdown] tags=["finding"]
 # Without the entropy, nothing pushes the samples apart, and they collapse onto the mode. A Gaussian's entropy depends only on
-# the covariance, which a thin curve can have as well as a thick one. So that network crowds its samples on the banana's crest,
+# the covariance, which a thin curve can have as well as a thick one. So the network trained with it crowds its samples on the banana's centre line,
 # with a thickness of {glue:text}`thickness-Gaussian`. **Both kernel estimators beat both controls.**
 #
 # Over {ref}`five seeds <spectral-sampler-table>`, the energy distance is {glue:text}`distance-Gaussian` with the fitted Gaussian.
@@ -699,7 +702,7 @@ if run.gives_verdicts:
 
 # %% [markdown] tags=["solution"]
 # The first eigenfunctions vary along the banana, and hardly across it. With three of them the estimate misses the force that
-# pushes the samples off the crest, while the target density pulls them onto it as hard as ever.
+# pushes the samples off the centre line, while the target density pulls them onto it as hard as ever.
 
 # %% [markdown]
 # ## Further reading

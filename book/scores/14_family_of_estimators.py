@@ -35,7 +35,7 @@ seeds = range(seed, seed + run.size(quick=1, full=10))
 # (one-equation)=
 # ## A loss that needs no truth
 #
-# If we knew the true score $s_q$ at the samples, we would fit a function $s$ to it by least squares. We do not, but let us write
+# In this chapter $s$ is an estimate, and $s_q$ the true score. If we knew $s_q$ at the samples, we would fit $s$ to it by least squares. We do not, but let us write
 # down that loss anyway, and expand the square:
 #
 # $$
@@ -95,7 +95,7 @@ assert abs(gap / half_squared_error - 1) < 0.03
 # (A + \gamma I)\, c = -b.
 # $$ (normal-equation)
 #
-# You have met two cases already. If the basis is orthonormal, then $A = I$ and $c = -b$, which is SSGE's series {eq}`spectral-expansion`. And if
+# You have met two cases already, both with no ridge. If the basis is orthonormal, then $A = I$ and $c = -b$, which is SSGE's series {eq}`spectral-expansion`. And if
 # it is $h = (1, x)$, the solution is the line $(\hat\mu - x) / \hat\sigma^2$, with the samples' mean and variance (exercise 1). So **a fitted Gaussian is
 # the best linear score**, whatever the shape of the distribution.
 
@@ -124,7 +124,7 @@ assert_close(fitted_line(grid), scores.Gaussian(shrink=False).fit(x)(grid))
 
 # %% [markdown]
 # A line cannot follow two modes, so we also try bell-shaped bumps, $e^{-(x - t)^2}$ around a centre $t$: first four, widened a little,
-# and then a hundred.
+# and then a hundred (`hundred` in the code).
 
 
 # %% tags=["hide-input"]
@@ -220,7 +220,7 @@ assert_close(anywhere, scores.Tikhonov(ridge=0.02, tolerance=1e-12, **diagonal).
 # %% [markdown]
 # There are two natural ways to make the matrix $\mathcal K$ from an ordinary kernel $k$.
 #
-# - The **diagonal kernel** $k(z, x)\, I$ estimates each coordinate of the score by itself. SSGE uses it, and so does our code.
+# - The **diagonal kernel** $k(z, x)\, I$ estimates each coordinate of the score by itself. SSGE uses it, and so does our code; `**diagonal` asks the package for it.
 # - The **curl-free kernel** $\nabla_z \nabla_x^\top k(z, x)$ takes the *gradients* of the bumps as its basis. Every estimate is then the
 #   gradient of some function, as a true score is. That leaves one function to learn in place of $d$, which should help when $d$ is large.
 #   The price is a system of $M d$ equations.
@@ -298,7 +298,7 @@ for phi, estimator in [(kept / lam, ssge), (1 / (lam + 0.01), tikhonov)]:
 
 # %% [markdown]
 # Both need to factorise a matrix, which is costly when it has $M d$ rows. **Landweber's** method only multiplies by it. It runs gradient descent on the
-# loss from $s = 0$, and stops early. Each step removes a share $\lambda$ of what is left to fit along an eigenfunction, so after $T$ steps
+# coefficients, $c \leftarrow c - (A c + b)$, from zero, and stops early. Each step removes a share $\lambda$ of what is left to fit along an eigenfunction, so after $T$ steps
 # $(1 - \lambda)^T$ is left:
 #
 # $$
@@ -435,11 +435,11 @@ report.glue_figure("held-out-loss", fig)
 #
 # Our control deserves the same care. A fitted Gaussian's score needs the *inverse* of the samples' covariance $\hat\Sigma$. Unless $M$ is much
 # larger than $d$, some directions look far thinner than they are, and the inverse blows up along them. The usual remedy is to *shrink* the
-# covariance toward a multiple of the identity {cite:p}`ledoit2004`. So {class}`~pbnn_core.scores.Gaussian` has a ridge $\gamma$ and a scale $c$,
+# covariance toward a multiple of the identity {cite:p}`ledoit2004`. So {class}`~pbnn_core.scores.Gaussian` has a ridge $\gamma$ and a scale $\kappa$,
 # and cross-validates both:
 #
 # $$
-# s(z) = -c\, (\hat\Sigma + \gamma I)^{-1} (z - \hat\mu).
+# s(z) = -\kappa\, (\hat\Sigma + \gamma I)^{-1} (z - \hat\mu).
 # $$ (shrunk-gaussian)
 #
 # This is the fitted Gaussian for the rest of the chapter. Here is its relative error, which is 1 for an estimate that always answers zero, from 40
@@ -466,8 +466,8 @@ assert_close(rest, rest[0, 0] * torch.eye(30))
 # (properties)=
 # ## What more samples buy, and what they cost
 #
-# {cite:t}`shi_talk` quotes theory by which the square root of a kernel estimator's error falls as $M^{-r}$, with a *rate* $r$ between $1/4$ and
-# $1/2$. We measure it on the banana. The theory assumes the best regulariser for each $M$, so here the truth chooses it, on other seeds.
+# {cite:t}`shi_talk` quotes theory by which the square root of a kernel estimator's error falls as $M^{-a}$, with a *rate* $a$ between $1/4$ and
+# $1/2$. We measure it on the banana. The theory assumes the best regulariser for each $M$, so we choose it by the true error, on separate samples.
 
 # %% tags=["hide-input"]
 SETTINGS = {  # from the strongest regularisation to the weakest
@@ -525,8 +525,8 @@ report.glue_figure("properties", fig)
 # talk's range. At $1/4$, cutting the error to a quarter takes 16 times the samples. Each does about as well at new points as at its own samples. The fitted
 # Gaussian does not improve, since no line fits a banana's score.
 #
-# Their {ref}`time <family-cost>` grows about linearly with the dimension. The talk gives Tikhonov a cubic cost, but that is true only of solving its
-# equations directly, and not of an iteration.
+# The kernel estimators' {ref}`time <family-cost>` grows about linearly with the dimension. Tikhonov's is cubic, as the talk says, only if its
+# equations are solved directly.
 
 # %% [markdown]
 # (grid-and-spiral)=
@@ -729,7 +729,7 @@ report.glue_figure("gaussian-map", fig)
 # (choosing-a-score)=
 # ## What to use when
 #
-# You will not know which panel your data belong to. But you can compare estimators without the truth: keep the one with the lower score-matching loss on
+# You will not know which of these densities your data resemble. But you can compare estimators without the truth: keep the one with the lower score-matching loss on
 # samples that neither has seen.
 
 # %%
@@ -762,11 +762,10 @@ for fit in (scores.Gaussian().fit(x), scores.Stein().fit(x)):  # or scores.auto(
 # A narrow hill of density on each sample has $s = 0$ there, and a very negative divergence. So the loss falls without limit as the width shrinks.
 # ```
 #
-# **3.** Landweber's step of 1 is stable only if no eigenvalue of $L$ exceeds 2. Why does that hold for data of any scale?
+# **3.** Landweber's iteration is stable only if no eigenvalue of $L$ exceeds 2. Why does that always hold for our diagonal kernel?
 #
 # ```{dropdown} Solution
-# The package divides the data by the kernel's width first. Then $\mathcal K(x, x) = I$, no block of the kernel is larger, and so no eigenvalue of the
-# average $L$ exceeds 1.
+# As $k(x, x) = 1$, the matrix $L = K / M$ has trace 1. Its eigenvalues are not negative and sum to that trace, so none exceeds 1.
 # ```
 #
 # **4.** With unlimited samples, what is the fitted Gaussian's relative error on the banana? There $x_1 \sim \N(0, 1)$ and $x_2 \sim \N(x_1^2 / 2, 1/4)$.

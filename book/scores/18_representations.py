@@ -124,7 +124,7 @@ assert random < information
 #
 # MINE averages $e^T$, which a few large values can dominate. **InfoNCE** {cite:p}`oord2018` is a steadier bound. It
 # sets a multiple-choice question: given a code, which of the $n$ inputs did it come from? A softmax of the critic's
-# values is the answer, and the bound is $\log n$ less the cross-entropy of that answer:
+# values gives each input a probability. The bound, which we only quote, is $\log n$ plus the mean log-probability of the right one:
 #
 # $$
 # \begin{aligned}
@@ -158,7 +158,8 @@ assert abs(info_nce(torch.zeros(8, 8))) < 1e-6  # one that can only guess
 # %% [markdown]
 # ### Or estimate the gradient itself
 #
-# Training never needs the information's value, only its gradient. MIGE {cite:p}`wen2020` goes straight for that. By
+# Training never needs the information's value, only its gradient. Mutual information gradient estimation, or
+# MIGE {cite:p}`wen2020`, goes straight for that. By
 # {eq}`mige` it is the gradient of the codes' entropy less that of the pairs' entropy, and by {eq}`entropy-gradient`
 # each of those needs only a score. There is no critic to train, and no ceiling.
 #
@@ -199,7 +200,7 @@ assert_close(ours, theirs)
 # replace each coordinate of $y$ by $y + y^3$, scaled back to unit variance. That map can be undone, so the information stays the same, but the
 # pairs are no longer Gaussian.
 #
-# Every method gets the same 256 pairs, and MINE first trains a small critic for 200 steps on others. MIGE gets three scores: SSGE, as its authors had it;
+# Every method gets the same 256 pairs, and MINE first trains a small critic for 200 steps on others. MIGE gets three scores: SSGE, as in MIGE's paper;
 # the fitted Gaussian's; and {ref}`whitened Stein <score-gradients>`, the package's default.
 
 # %% tags=["hide-input"]
@@ -263,7 +264,7 @@ report.glue_figure("mige", fig)
 # :name: fig-mige
 # :alt: The gradient's error against the dimension, on the linear and the cubic problem. MINE's grows fastest with the dimension. MIGE's is lower in 8 and 32 dimensions with any of the three scores.
 #
-# The absolute error in $dI / d\rho$, averaged over $\rho = 0.2$, 0.5 and 0.8. Means over five seeds, with their standard errors.
+# The size of the error in $dI / d\rho$, as a percentage of the true value, averaged over $\rho = 0.2$, 0.5 and 0.8. Means over five seeds, with their standard errors.
 # ```
 
 # %% [markdown] tags=["finding"]
@@ -369,7 +370,7 @@ print("MIGE's gradient in the codes has shape", list(gradient.shape))
 #
 # The **global** form asks which of the batch's whole feature maps a code came from. That question may be too easy. The
 # code was computed from that very map, so any fingerprint will do, even one made of noise, and seven bits are enough
-# to pick one image out of 128.
+# to pick one image out of a batch of $2^7 = 128$.
 #
 # The **local** form asks instead which *patch* belongs to the code ({numref}`fig-patches`), and asks it at every place
 # in the image. The code is too short to memorise all the patches. To answer well it should keep what the patches of
@@ -444,7 +445,7 @@ print(f"its ceiling: {math.log(len(images)):.1f}")
 # | MIGE's implementation | our guess | unpublished |
 # | Dense layer | 128 | 1,024 |
 # | Code | 32 | 64 |
-# | Training images | 7,500 a set | not given; a set has 50,000 |
+# | Training images | 7,500 | not given; 50,000 exist |
 # | Steps | up to 8,000 | not given |
 # | CIFAR-10, from MIGE's code | {glue:text}`code-mige`% | 53.75% |
 
@@ -608,7 +609,7 @@ report.glue_figure("probes", fig)
 # :alt: The probe's accuracy against the training step on two data sets. Local Deep InfoMax rises above the level line of the principal components. Our guess at MIGE levels off near that line, global Deep InfoMax below it, and the untrained encoder is lowest.
 #
 # Our guess at MIGE beside Deep InfoMax, on 7,500 images of each set and with a code of 32 numbers (the talk's has 64). Means over five seeds, with their
-# standard errors. Chance is 10% and 1%.
+# standard errors. Chance is 10% and 1%. The dashed runs stop at 2,000 steps.
 # ```
 
 # %% [markdown] tags=["finding"]
@@ -616,7 +617,7 @@ report.glue_figure("probes", fig)
 # improving. The components give {glue:text}`code-components`%. Our guess at MIGE gives {glue:text}`code-mige`%, and does as well with a fitted Gaussian as with SSGE.
 #
 # **The talk has MIGE ahead of DIM at every layer,** but does not say whether its DIM is global or local. Our guess loses to the local form at every layer, on both data sets. On average it is ahead
-# of the global form, whose code gives {glue:text}`code-global`%. That form's bound {ref}`reaches its ceiling at once <representation-ceiling>`, which leaves it little to learn.
+# of the global form, whose code gives {glue:text}`code-global`% after 2,000 steps. That form's bound {ref}`reaches its ceiling at once <representation-ceiling>`, which leaves it little to learn.
 # None of this refutes the talk, whose encoder is larger, and whose MIGE may differ from ours.
 #
 # **Keeping more of the image does not make a better code.** From the code of our guess at MIGE, a linear map recovers {glue:text}`explained-mige` of the pixels' variance,
@@ -696,7 +697,7 @@ report.glue_figure("forces", fig)
 # ```
 #
 # That is in two dimensions. Real codes have more, and a kernel then {ref}`sees less and less of a shape <score-gradients>`. So we train on MNIST digits with codes
-# of 8, 32 and 64 dimensions, and four scores: the three from above, and the {ref}`ν-method <filters>` with its default settings. We take 800 steps, and 3,200
+# of 8, 32 and 64 dimensions, and four scores: the fitted Gaussian's, SSGE, whitened Stein, and the {ref}`ν-method <filters>` with its default settings. We take 800 steps, and 3,200
 # for the largest code. The experiment that we follow {cite:p}`song2019sliced` takes 100,000, with {ref}`larger networks <representation-autoencoders>`.
 #
 # One control has no penalty. It is easy to beat, since its codes can lie anywhere. The stronger control takes that same plain autoencoder, fits a Gaussian to
@@ -809,7 +810,7 @@ report.glue_figure("wae", fig)
 # ```
 #
 # To judge new images by a number, we pass them and real ones through a small digit classifier, and fit a Gaussian to each set's hidden features. The
-# **Fréchet distance** says how far apart those two Gaussians are. It is the usual "FID" {cite:p}`heusel2017` with a much smaller classifier, so our values
+# **Fréchet distance** says how far apart those two Gaussians are. It is the usual measure, known as FID {cite:p}`heusel2017`, but with a much smaller classifier, so our values
 # cannot be compared with published ones.
 
 # %% tags=["hide-input"]
@@ -842,7 +843,7 @@ report.glue_figure("frechet", fig)
 # :name: fig-frechet
 # :alt: Three panels of Fréchet distances for six methods. With no penalty they are in the tens or hundreds. With 8 dimensions the four scores are level. With 64, SSGE and the nu-method are far behind after 800 steps; after 3,200 SSGE has caught up, and the Gaussian fitted afterwards is best.
 #
-# The distance from new digits to real ones, with a dot for each of three seeds. The middle four rows name the penalty's score. These runs have at most a thirtieth of the source's steps.
+# The distance from new digits to real ones, with a dot for each of three seeds. The middle four rows name the penalty's score. These runs have at most a thirtieth of the published experiment's steps.
 # ```
 
 # %% [markdown] tags=["finding"]

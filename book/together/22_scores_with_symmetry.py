@@ -43,11 +43,11 @@ seeds = range(seed, seed + run.size(quick=1, full=10))
 # Then the samples in one mode also tell us about the other seven, and the estimator makes no use of that.
 #
 # A rotation or a reflection is an *orthogonal* matrix $R$: it has $R^\top R = I$, and keeps lengths and volumes. It is a **symmetry** of $q$ if
-# $q(Rx) = q(x)$ for every $x$. One symmetry after another is again a symmetry. A finite set of them that holds all its own products is a
-# **group** $\mathcal G$, and $|\mathcal G|$ is its size. We use two examples:
+# $q(Rx) = q(x)$ for every $x$. One symmetry after another is again a symmetry. A finite set of them is a **group** $\mathcal G$ if
+# the product of any two members is also a member. We write $|\mathcal G|$ for its size. We use two examples:
 #
 # - **The ring.** Eight Gaussians of std 0.5, on a circle of radius 3. Its group has 8 rotations and 8 reflections.
-# - **The particles.** Four particles on a line repel one another, and each is drawn to one of two wells, at $-1$ and $1$. They are
+# - **The particles.** Four particles on a line repel one another, and each is attracted to $-1$ or to $1$. A sample lists their four positions. They are
 #   *exchangeable*: their order does not matter. So the group holds the 24 matrices that permute the coordinates.
 
 # %%
@@ -108,6 +108,8 @@ def relative_error(estimate, truth):
 
 
 # %% [markdown]
+# For brevity we say that $R$ *rotates* a point, even when it reflects or permutes.
+#
 # What does a symmetry of the density say about its score? Take the gradient in $x$ of $\log q(Rx) = \log q(x)$. By the
 # chain rule the left side gives $R^\top s(Rx)$, and the right side gives $s(x)$. Multiply both by $R$:
 #
@@ -327,12 +329,14 @@ report.glue_figure("symmetry-errors", fig)
 #
 # Go right from the averaged curve until you meet the plain one: that is how many samples the plain estimator needs to do as well. This number over the
 # number used is the **relative efficiency**. If every rotated copy were as good as a new sample, it would be 16 for the ring and 24 for the particles.
+# The plain curve ends at 800 samples, and an error below its end counts as 800. That understates augmentation on the ring.
 
 # %% [markdown] tags=["finding"]
 # **Averaging is worth a few times the samples, and augmentation is worth more.** With 100 samples and tuning on the truth, averaging has a relative
-# efficiency of {glue:text}`worth-ring` on the ring and {glue:text}`worth-particles` on the particles, where {ref}`its interval <symmetry-efficiency>` reaches below 2. With
-# 50, where we ran both, augmentation has {glue:text}`ring-copies` against averaging's {glue:text}`ring-averaged` on the ring, and {glue:text}`particles-copies` against
-# {glue:text}`particles-averaged` on the particles.
+# efficiency of {glue:text}`worth-ring` on the ring and {glue:text}`worth-particles` on the particles. The second is uncertain: {ref}`its interval <symmetry-efficiency>` reaches below 2.
+#
+# With 50 samples we can compare the two methods. On the ring, augmentation has {glue:text}`ring-copies` against averaging's {glue:text}`ring-averaged`. On the particles it has
+# {glue:text}`particles-copies` against {glue:text}`particles-averaged`.
 #
 # As expected, the averaged estimate wants less smoothing. At a given width and number of samples, it is best with more steps than the plain one in
 # {glue:text}`more-steps` of {glue:text}`tunings` cases.
@@ -426,7 +430,7 @@ report.glue_figure("symmetric-forces", fig)
 #
 # If the symmetry holds, each $\delta_i$ has mean zero whatever came before. The terms are then uncorrelated, so $\sum_i \delta_i^2$ estimates the variance of
 # their sum. Thus $Z$ is roughly a standard Gaussian, and is rarely above 3. If it does not hold, the samples are nearer to one another than to their copies,
-# and $Z$ grows with their number. Here it is for the ring, and for a ring that is stretched by half.
+# and $Z$ grows with their number. Here it is for the ring, and for a ring that is stretched by 50% along one axis.
 
 
 # %%
@@ -458,7 +462,8 @@ def is_refused(x):
 assert is_refused(stretched) and not is_refused(x)
 
 # %% [markdown]
-# `Equivariant` runs this test with seven kernels when it is fitted, and refuses the group if any $Z$ exceeds about 3.6. Does the refusal come before the
+# `Equivariant` runs this test when it is fitted, with seven kernels so as to see both fine and coarse departures. It refuses the group if any $Z$ exceeds about 3.6,
+# which a true symmetry should cause at most about once in a thousand fits. Does the refusal come before the
 # harm? We stretch the ring by more and more, and keep the settings that were tuned for the round one. To see the harm, we pass `check=False`, which averages
 # whatever the test would say.
 
@@ -514,7 +519,7 @@ if run.gives_verdicts:
 # A symmetry that is nearly right still helps: at a stretch of 10%, the noise removed outweighs the bias added. By 30%
 # averaging does harm, and the test seldom notices. At 50% the error is {glue:text}`harm` times the plain one, and
 # {glue:text}`refused` of the fits are refused. On the round ring, {glue:text}`false-alarms` of the 30 are. So believe a
-# refusal, but with few samples take silence for no proof.
+# refusal. But with few samples, passing the test does not show that the symmetry holds.
 
 # %% [markdown]
 # ## What to use when
@@ -577,7 +582,7 @@ if run.gives_verdicts:
     assert network_errors["augmented"][0] < network_errors["plain"][0]
 
 # %% [markdown] tags=["solution"]
-# It does. Augmentation makes the network only roughly equivariant, and by {eq}`average-error` removing the rest can only help.
+# It does. Augmentation makes the network only roughly equivariant, and by {eq}`average-error` averaging can only help.
 
 # %% [markdown]
 # ## Further reading
