@@ -139,7 +139,7 @@ assert not moved.any()
 # (score-function)=
 # ## Weight the samples by their score
 #
-# The right side of {eq}`exact-gradient` is itself an expectation, so $K$ samples estimate it. This
+# The right side of {eq}`exact-gradient` is itself an expectation, so $K$ samples $x_1, \dots, x_K$ estimate it. (The indices $k$ and $j$ count whole samples, and $i$ counts bits.) This
 # is the **score-function estimator**, or REINFORCE {cite:p}`williams1992`. Taking $f = 1$ there shows that
 # $\E[s] = 0$, so we may also subtract any **baseline** $b$ that does not depend on the sample:
 #
@@ -176,7 +176,7 @@ report.numbers(mean_estimate=weight @ G, exact=exact)
 #
 # The other samples estimate $\E[f]$, and are independent of $x_k$. Using their mean as the baseline
 # gives *REINFORCE leave-one-out*, or **RLOO** {cite:p}`kool2019`. We
-# write it as an operation $R$ on any $K$ numbers $a_k$, because the next chapter needs that:
+# write it as an operation $R$ on any $K$ numbers $a_k$, because the next chapter needs that. $R(f)$ means $a_k = f(x_k)$:
 #
 # $$
 # \begin{aligned}
@@ -205,7 +205,7 @@ assert_close(package(estimators.RLOO(2), x), R(f(x), x))
 # $$
 # \begin{aligned}
 # &\Var(\text{RLOO}_i) - \Var(\text{R}^*_i) \\
-# &\quad = \frac{\Var(f)\, v_i + (\nabla_i \E[f])^2}{K(K-1)}.
+# &\quad = \frac{\Var(f)\, v_i + (\partial \E[f] / \partial \eta_i)^2}{K(K-1)}.
 # \end{aligned}
 # $$ (rloo-gap)
 #
@@ -231,7 +231,7 @@ variances = pd.DataFrame(variances).T
 
 # %% [markdown]
 # How does that compare with the pathwise gradient, where both exist? We differentiate
-# $\E|x|^2$ for a $d$-dimensional Gaussian in its mean, both ways, with two samples.
+# $\E|x|^2$ for a $d$-dimensional Gaussian in its mean, both ways, with two samples. The score of $x = m + \epsilon$ is $\epsilon$.
 
 # %% tags=["hide-input"]
 repeats = run.size(quick=200, full=20_000)
@@ -312,8 +312,8 @@ if run.gives_verdicts:
 #
 # So let us make them differ. Draw one uniform number $u$ for each bit, and use it twice: $x = \mathbf 1[u < \mu]$ and
 # $x' = \mathbf 1[1 - u < \mu]$. Each sample alone still has the distribution $q$, but the two lean opposite
-# ways; such samples are called **antithetic**. With $m = \min(\mu, 1 - \mu)$ the probability of a bit's rarer
-# value, they differ with probability $2m$ ({numref}`fig-antithetic`, left). A fair coin differs every time.
+# ways; such samples are called **antithetic**. Now let $m = \min(\mu, 1 - \mu)$ be the probability of a bit's rarer
+# value. They differ with probability $2m$ ({numref}`fig-antithetic`, left). A fair coin differs every time.
 #
 # When a bit does differ, it tells us on average just what it did before: the sample with the 1 and the sample with the 0 each have their other bits drawn from $q$.
 # Only the frequency has changed, from $2v$ to $2m$. So we keep the mean right by multiplying RLOO's formula by $v / m = 1 - m = \sigma(|\eta|)$.
@@ -502,7 +502,7 @@ report.glue_figure("tangents", fig)
 # G = \nabla_\eta f\big(\sigma(z / \tau)\big).
 # $$ (gumbel-softmax)
 #
-# The package draws noise of its own, so `is_like` compares its mean and mean square with ours. Both miss the exact gradient.
+# The package draws noise of its own, so `is_like` compares its mean and mean square with ours. The two agree, and both are biased.
 
 
 # %%
@@ -586,7 +586,7 @@ if run.gives_verdicts:
 # \end{aligned}
 # $$ (relax)
 #
-# The three terms with $c$ are a control variate for REINFORCE. We have used nothing about $c$ but its smoothness, so $G$ is
+# The three terms with $c$ add the gradient of $\E[c]$ and take it away again, so they are a control variate for REINFORCE. We have used nothing about $c$ but its smoothness, so $G$ is
 # unbiased at every temperature. It costs three evaluations of $f$.
 
 
@@ -755,7 +755,7 @@ if run.gives_verdicts:
 
 # %% [markdown] tags=["finding"]
 # Straight-through is off by {glue:text}`straight-through-bias`, in a gradient of length {glue:text}`gradient-length`, and averaging will never mend that.
-# Of the unbiased estimators ARMS does best here, so RELAX does not earn its extra evaluations. But three bits cannot rank estimators, and
+# RELAX only matches the far simpler DisARM, and in the full table ARMS beats both. But three bits cannot rank estimators, and
 # {ref}`chapter 12 <vae>` does so on a real model.
 
 # %% [markdown]

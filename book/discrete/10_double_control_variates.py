@@ -128,8 +128,8 @@ report.numbers(left_side=effect, right_side=v * c)
 assert_close(effect, v * c)
 
 # %% [markdown]
-# Now apply RLOO, the operation $R$ of {eq}`rloo`, to the steadier function $f + \alpha b$. Its mean is the gradient that we want plus
-# $\alpha\, v\, c$, so we take that known part away. This is Double CV with the *slope at the mean*. (The talk and the package call this form
+# Now apply RLOO, the operation $R$ of {eq}`rloo`, to the steadier function $f + \alpha b$. RLOO is unbiased for any function, so its mean is $\E[(f + \alpha b)\, s]$. That is the gradient that we want plus
+# $\alpha\, v\, c$, and we take that known part away. This is Double CV with the *slope at the mean*. (The talk and the package call this form
 # "mean-field", which here has nothing to do with Part I's posterior.)
 #
 # $$
@@ -172,14 +172,14 @@ assert_close(package(estimators.DoubleCV(slope="mean-field", alpha=alpha), x), G
 # \end{aligned}
 # $$ (double-cv)
 #
-# Why is this still unbiased? There are two kinds of term in $R(b)$.
+# Why is this still unbiased? Write $s_k$ for the score $s(x_k)$. There are two kinds of term in $R(b)$.
 #
 # 1. In $b_k s_k$ the slope is independent of $x_k$. By {eq}`linear-correction` its mean is
 #    $v\, \E[g]$, which the last term cancels.
 # 2. In $b_j s_k$, with $j \ne k$, the slope contains $g_k$, so it does depend on $x_k$. But the factor
 #    $x_j - \mu$ is independent of everything else in the product, and has mean zero.
 #
-# $R$ is linear, so we can write the estimator as $G = R(f) + \alpha D$. The vector $D$ collects all that multiplies $\alpha$. It has
+# $R$ is linear, so we can write the estimator as $G = R(f) + \alpha D$. The vector $D = R(b) - v \sum_k g_k / K$ has
 # mean zero, so it is a {ref}`control variate <control-variates>` for RLOO.
 
 
@@ -241,13 +241,13 @@ for other in (0, best - 0.01, best + 0.01):
 # ## Double CV from scratch
 #
 # In a real problem we cannot compute those two expectations, and they drift as training moves the logits. So we estimate them as we go, by
-# **moving averages**: at each step an average keeps 95% of its value, and takes 5% from the new samples. (The authors take gradient
+# **moving averages**: at each step an average keeps 95% of its value, and takes 5% from the new samples. The first few samples are poor evidence, so we also shrink $\alpha$ by a factor, `warm_up`, that rises from 0 to 1. (The authors take gradient
 # steps on $|G|^2$ instead. The regression needs no learning rate, and works at any scale of $f$.)
 #
 # The order matters. We form $G$ first and update $\alpha$ afterwards, so that $\alpha$ comes from *earlier* samples only. If it were fitted to the
 # present ones, it would be correlated with $D$, and $\alpha D$ would not have mean zero.
 #
-# That is the whole method. We give it and the package's {class}`~pbnn_core.estimators.DoubleCV` the same samples, 32 pairs at a step, and they agree at every step.
+# That is the whole method. We give it and the package's {class}`~pbnn_core.estimators.DoubleCV` the same samples, 32 pairs at a step to steady the averages, and they agree at every step.
 
 
 # %%
@@ -460,9 +460,9 @@ if run.gives_verdicts:
 # Double CV has {glue:text}`halfway` of RLOO's. It ends with the bits' probabilities at {glue:text}`reached` on average, where RLOO has
 # reached {glue:text}`rloo-reached`. The full results have {ref}`the table <quadratic-table>`.
 #
-# Why is the gain so large? On bits $x_i^2 = x_i$, so this $f$ is a constant plus $\kappa \sum_i x_i$, with $\kappa = 0.002 / d$. It is linear, which is the ideal case for a linear control variate.
+# Why is the gain so large? On bits $x_i^2 = x_i$, so this $f$ is a constant plus $\kappa \sum_i x_i$, with $\kappa = 0.002 / d$. Its values are linear, which is the ideal case for a linear control variate.
 #
-# Then why does the gain build up so slowly? Because backpropagation differentiates the formula, and the formula is
+# Then why does the gain build up so slowly, and why is $\alpha$ not $-1$? Because backpropagation differentiates the formula, and the formula is
 # a parabola. Its tangent at a 1 has slope $2 \times 0.501 / d$, about 500 times the chord's slope $\kappa$, and its tangent at a 0 points the opposite
 # way. While the bits are fair coins, the other sample's slopes have random signs and are of no use. As the bits lean towards 1, the slopes
 # come to agree, and in the end $\alpha$ has only to shrink them 500 times. Indeed it ends at {glue:text}`final-alpha`.

@@ -147,6 +147,8 @@ assert_close(estimators.Gibbs()(f, q, states).scalar, A @ f(states))
 # (Ah)(x) = \sum_i \big(r_i\, h(y^i) - c_i\, h(x)\big).
 # $$ (stein-form)
 #
+# Here $r_i$ is the rate from $x$ to its neighbour $y^i$, and $c_i$ is the matching factor on $h(x)$.
+#
 # | Operator | $r_i$ | $c_i$ |
 # |---|---|---|
 # | Gibbs | $w_i / d$ | the same |
@@ -155,7 +157,7 @@ assert_close(estimators.Gibbs()(f, q, states).scalar, A @ f(states))
 # | Difference | $1 / d$ | $\rho_i / d$ |
 #
 # The first three have detailed balance. With *minimum probability flow* (MPF) {cite:p}`sohldickstein2009`, for example, the flow is $\sqrt{q(x)\, q(y^i)}$ in both directions. The last is not a chain, but its
-# {ref}`two terms have the same mean <why-zero>`. Only Gibbs has bounded rates. The others' grow exponentially with $|\eta|$, so once the bits are nearly certain, a rare sample gets a huge rate.
+# {ref}`two terms have the same mean <why-zero>`. Only Gibbs keeps $r_i$ and $c_i$ bounded. In the others they can grow exponentially with $|\eta|$, so once the bits are nearly certain, a rare sample gets a huge factor.
 #
 # A gradient has $d$ entries, so it needs a vector of control variates. REINFORCE's sample is $f s$, and so we apply $A$ to each entry of a function of the same shape, $h s$.
 # At a neighbour the score differs in one entry only: $s(y^i) = s(x) + t_i e_i$, where $e_i$ is the $i$th unit vector. Putting that into {eq}`stein-form` gives
@@ -194,7 +196,7 @@ for operator, (r, c) in OPERATORS.items():
 # $$ (poisson-equation)
 #
 # A solution exists. The chain reaches every state, so $A$ sends only the constants to zero, and its outputs fill all the other $2^d - 1$ dimensions: they are all the functions with mean
-# zero. So Stein operators lose nothing in principle. But the equation has $2^d$ unknowns, and the answer on its right side.
+# zero. So Stein operators lose nothing in principle. But we cannot solve the equation in practice: it has $2^d$ unknowns, and its right side contains the very gradient that we seek.
 
 # %%
 plain = f(states)[:, None] * s
@@ -206,7 +208,7 @@ assert_close(perfect, exact.expand(8, d))
 # %% [markdown]
 # A more practical choice is $\tilde h = h s$, with $h = f$. Since $A = P - I$, the estimator becomes
 # $f s + (P - I)(f s) = P(f s)$. In words: in place of REINFORCE at $x$, use its average over the chain's next state $x'$. That state is
-# also drawn from $q$. The law of total variance splits its variance into the part that $x$ explains and the rest:
+# also drawn from $q$. In each entry, the variance of $f(x')\, s(x')$ splits into the part that $x$ explains and the rest:
 #
 # $$
 # \begin{aligned}
@@ -216,7 +218,7 @@ assert_close(perfect, exact.expand(8, d))
 # \end{aligned}
 # $$ (rao-blackwell-theorem)
 #
-# Replacing a random quantity by its conditional mean can only help. This is the **Rao–Blackwell** theorem, and it tells us that an $h$ which resembles $f$ is a good aim. The talk states both of these results, and
+# Replacing a random quantity by its conditional mean can only help. This is the **Rao–Blackwell** theorem, and it tells us that an $h$ which resembles $f$ is a good aim. The talk states this result and that on the Poisson equation, and
 # both hold on our example.
 
 # %%
@@ -275,11 +277,11 @@ for words, (G, limit) in IDEALS.items():
 # \end{aligned}
 # $$ (rodeo-gradient)
 #
-# Unlike Double CV, this needs no correction. The surrogate $h_j$ does not use $x_j$, so once the other samples are fixed it is a fixed function, and $(A h_j)(x_j)$ has mean zero. The same goes for
-# $h^*_k$.
+# Unlike Double CV, this needs no correction. The surrogate $h_j$ does not use $x_j$, so once the other samples are fixed it is a fixed function, and $(A h_j)(x_j)$ has mean zero. That holds whatever $x_k$ is, so
+# the term still has mean zero when $b_k$ is multiplied by $s(x_k)$. Likewise $h^*_k$ does not use $x_k$, so the local term has mean zero.
 #
 # Here are both formulas for $K = 2$, where the mean over the others is just the other sample, `flip(0)`. The neighbours cost almost nothing: flipping bit $i$ adds
-# $g_{ji} t_i$ to the network's second input. We check the mean over all 64 pairs of samples, with an arbitrary function as $H$.
+# $t_i$ times entry $i$ of $g_j$ to the network's second input. We check the mean over all 64 pairs of samples, with an arbitrary function as $H$.
 
 
 # %%
@@ -551,8 +553,8 @@ if run.gives_verdicts:
 # The operator matters most late in training, when the logits are large and so are the unbounded rates. Of {ref}`the four <operator-table>`, the difference operator does worst: it ends at
 # {glue:text}`difference` times RLOO's variance on average, and differs widely from seed to seed.
 #
-# The talk claims that RODEO has less variance than Double CV, and we test that claim in two halves. This is the first, on toy problems, where RODEO wins on the curved $f$ and loses on the
-# linear one. {ref}`The second half <vae-results>`, in the next chapter, is on the model for which the talk makes the claim. Read the two together.
+# So RODEO beats Double CV on our curved $f$, and loses on the linear one. The talk claims that it has the lower variance on a real model, which
+# {ref}`the next chapter <vae-results>` tests.
 
 # %% [markdown]
 # ## What to use when
@@ -563,17 +565,17 @@ if run.gives_verdicts:
 # %% [markdown]
 # ## Exercises
 #
-# **1.** What does the Gibbs operator make of a linear $h(x) = c \cdot x$?
+# **1.** What does the Gibbs operator make of a linear $h(x) = a \cdot x$?
 #
 # ```{dropdown} Solution
-# Here $h(y^i) - h(x) = c_i t_i$, and $w_i t_i = \mu_i - x_i$. So $Ah = -c \cdot (x - \mu) / d$: Double
+# Here $h(y^i) - h(x) = a_i t_i$, and $w_i t_i = \mu_i - x_i$. So $Ah = -a \cdot (x - \mu) / d$: Double
 # CV's baseline, divided by $-d$. That is why we multiply the network's outputs by $d$.
 # ```
 #
-# **2.** A bit has logit 10. How large is the difference operator's rate, and how often?
+# **2.** A bit has logit 10. How large can the difference operator's $c_i$ be, and how often?
 #
 # ```{dropdown} Solution
-# When the bit is 0, $\rho = e^{10} \approx 22{,}000$, which happens once in about 22,000 draws. The
+# When the bit is 0, $c_i$ is $e^{10} / d$, or about $22{,}000 / d$, which happens once in about 22,000 draws. The
 # mean is right, but the variance is of the order of $e^{10}$, and a short run will not reveal it.
 # ```
 #

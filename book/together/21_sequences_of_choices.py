@@ -3,11 +3,11 @@
 #
 # How can we train a model that makes many discrete choices in turn? A language model picks one word after another, and
 # a player one move after another. When the result is poor, we must decide which of the choices to blame, a problem known
-# as *credit assignment*. The estimators of Part II do not try. They treat the whole sequence as one draw and blame every
-# choice alike, so their noise grows with its length.
+# as *credit assignment*. Part II's refinements assume independent bits, which leaves us with plain RLOO. It treats the whole sequence as one draw and blames every
+# choice alike, so its noise grows with its length.
 #
 # {cite:t}`shi_talk` leaves open whether the structure of a sequence can remove that noise. It can: flip one choice, replay the rest with the same random
-# numbers, and stop when the two paths meet. If they do meet, the noise no longer grows with the length. But each gradient takes
+# numbers, and stop when the two paths meet. If they meet soon, the noise no longer grows with the length. But each gradient takes
 # longer, and on our one real task the plain estimator gets further in equal time.
 
 # %% tags=["parameters", "hide-cell"]
@@ -49,7 +49,7 @@ seeds = range(seed, seed + run.size(quick=1, full=5))
 # want the gradient of the expected total cost, $\E[C]$, where $C = c_0 + \dots + c_{T-1}$.
 #
 # Our running example is a {ref}`Markov chain <stein-operators>`: each bit depends on the past only through the bit before it. So the state is
-# that last bit, which the next one tends to repeat:
+# that last bit, $h_t = x_{t-1}$, which the next one tends to repeat:
 # $\eta_t = a_t + J\,(2 h_t - 1)$. The cost is $(x_t - y_t)^2$. The parameters $a_t$ and the targets $y_t$ are standard
 # Gaussian draws, and the *stickiness* $J$ is 1 unless we say otherwise.
 #
@@ -185,7 +185,7 @@ report.glue_figure("coupled-picture", fig)
 # $$ (chain-coupled)
 #
 # This method is called `coupled`. We have replaced a random quantity by its conditional mean, so $G_t$ is unbiased, and by the Rao–Blackwell theorem,
-# {eq}`rao-blackwell-theorem`, its variance cannot have risen. No baseline is
+# {eq}`rao-blackwell-theorem`, its variance is at most that of $C s_t$. No baseline is
 # needed, since any constant cancels in the difference. One of $F(1)$ and $F(0)$ is the cost of the main path, which we drew
 # anyway. The other takes a side path, and only until the two merge.
 #
@@ -233,7 +233,7 @@ assert_close(by_package, torch.stack(G))
 # %% [markdown]
 # `Chain` does not replay. It starts a side path at every step, and moves all of them
 # together. Side paths that meet *each other* also share a future, so it keeps one for each distinct
-# state. Our chain has two states. So it evaluates `step` three times a step: for the main path, for the new flip, and
+# state. Our chain has two states. So at each $t$ it evaluates `step` three times: for the main path, for the new flip, and
 # for all the older side paths at once.
 #
 # The full results {ref}`extend the method to several bits or classes <coupled-extensions>`, and show that it is a Stein control variate.
@@ -280,7 +280,7 @@ assert_close(exact_gradient(a, y), exact)
 # ## How much variance is saved?
 #
 # Side paths are not free, so we compare at *equal evaluations*. We count the evaluations of `step` that `coupled` makes for
-# one main path, and give the other two methods that many paths. The *gain* of a method is the variance of `whole`
+# one main path, and give the other two methods that many paths. We measure the variance of one $G_t$, averaged over $t$. The *gain* of a method is the variance of `whole`
 # divided by its own. We take geometric means over five seeds, each with new $a_t$ and $y_t$.
 
 # %% tags=["hide-input"]
@@ -405,10 +405,10 @@ if run.gives_verdicts:
 
 # %% [markdown]
 # What if the state remembers for longer? In a *recurrent network* the state is a vector, which each step passes through the same layer:
-# $h_{t+1} = \tanh(g\, W h_t + (2 x_t - 1)\, v)$, where $W$ is a random orthogonal matrix and $v$ a random vector. The scale $g$ sets its memory.
+# $h_{t+1} = \tanh(g\, W h_t + (2 x_t - 1)\, v)$, where $W$ is a random orthogonal matrix and $v$ a random vector. One entry of the state is added to the logit, and another is compared with the target. The scale $g$ sets its memory.
 # With a small $g$ the network soon forgets a bit. With a large one it is *chaotic*: the smallest difference between two states grows, so it never forgets.
 #
-# Its side paths merge only when their states agree to the last digit. So many are alive at once, and the rivals get that many paths.
+# Its side paths merge only when their states agree to the last digit. Many of them therefore run at once, and `whole` and `to_go` get as many paths.
 
 # %% tags=["hide-input"]
 fig, ax = report.figure(height=3.1)
@@ -727,13 +727,13 @@ if run.gives_verdicts:
 
 # %% [markdown] tags=["finding"]
 # Update for update, `coupled` follows the exact gradient closely. It ends at a gap of {glue:text}`gap-coupled` nats a
-# year, against {glue:text}`gap-exact` for the exact gradient, {glue:text}`gap-whole` for `whole` and {glue:text}`gap-six` for `whole` with six paths. And `to_go` buys nothing.
+# year, against {glue:text}`gap-exact` for the exact gradient, {glue:text}`gap-whole` for `whole` and {glue:text}`gap-six` for `whole` with six paths. And `to_go` does no better than `whole`.
 #
-# **But in equal time, coupled paths lose.** Keeping track of side paths makes each update take {glue:text}`coupled-update` times as long. In the time of `whole`'s run,
+# **But in equal time, coupled paths lose.** Keeping track of side paths makes each update take {glue:text}`coupled-update` times as long as one of `whole`. In the time of `whole`'s run,
 # `coupled` has only reached a gap of {glue:text}`equal-time-coupled`, where `whole` has {glue:text}`equal-time-whole`, or {glue:text}`equal-time-six` with six paths.
 # Its lower final gap comes only later, and we did not run the others for that long.
 #
-# A likely reason is that an ELBO is kind to `whole`. If $q$ is the true posterior, the total cost
+# Why does `whole` do so well here? Probably because the cost is a negative ELBO. If $q$ is the true posterior, the total cost
 # $\log q(z) - \log p(z, y)$ equals $-\log p(y)$ on *every* path, so $C - \bar C$ is zero. The noise of `whole` thus
 # fades as $q$ nears the posterior. A cost to go has no such property.
 
@@ -744,7 +744,7 @@ if run.gives_verdicts:
 # |---|---|
 # | There are few states, and you can list them | No estimator: the forward recursion |
 # | The state soon forgets, and evaluations are what is costly | `coupled`; time it against `whole` |
-# | The state remembers, or a step has many classes | `to_go` |
+# | The state remembers, or a step has many classes, each of which would need a side path | `to_go` |
 # | The cost is a negative ELBO, whose total becomes nearly constant | `whole` first, with several paths |
 #
 # ## Exercises
