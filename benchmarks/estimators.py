@@ -196,8 +196,9 @@ def beside_bare(images: Tensor, held_out: Tensor) -> int:
         for name in ratios:
             if "bits" in size or name not in ("DisARM", "ARMS"):
                 ratios[name][size] = over_bare(name, size, images, held_out)
-    gumbel = ratios["Gumbel-Softmax"]["Large, classes"]
-    headline("A step of a categorical VAE, with Gumbel-Softmax", "torch's own", 1 / gumbel)
+    for size in ("Large", "Small"):
+        task = f"A step of a {size.lower()} categorical VAE, with Gumbel-Softmax"
+        headline(task, "torch's own", 1 / ratios["Gumbel-Softmax"][f"{size}, classes"])
     rows = [
         {"": name} | {size: judged(ratio, ".2f", most=1.2) for size, ratio in row.items()}
         for name, row in ratios.items()

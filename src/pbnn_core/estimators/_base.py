@@ -135,7 +135,9 @@ class Estimator(nn.Module):
                 ``[*batch, d, classes]``. A logit of minus infinity rules a class out. Wrapped in
                 ``Independent``, its event axes take the place of ``d``, so that ``f`` returns
                 ``[K, *distribution.batch_shape]``. :class:`Reinforce` and :class:`RLOO` take any
-                other distribution too.
+                other distribution too. On a GPU, torch's validation of a distribution waits for
+                the device; for classes only ``Distribution.set_default_validate_args(False)``
+                turns all of it off.
             generator: The source of the noise, on the logits' device.
             draws: Samples to use in place of fresh ones.
         """

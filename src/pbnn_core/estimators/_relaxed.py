@@ -121,6 +121,9 @@ class RELAX(LearnedControlVariate):
     cannot call another sampling estimator, though another estimator's ``f`` can call this one. A
     compiled ``f`` runs uncompiled in two of the three passes.
 
+    It lowers the variance in the logits. In the weights of a network that computes them, it can
+    then be noisier than :class:`RLOO`: see :ref:`vae-relax`.
+
     Args:
         samples: K.
         hidden: The network's width. With 0 there is none, which is REBAR. It is sized by the
