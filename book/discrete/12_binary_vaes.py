@@ -2,10 +2,10 @@
 # # Binary VAEs
 #
 # Do the control variates of the last two chapters help a real model, with 200 bits and a neural network for $f$? They do, though far less than on the
-# quadratic problem. Their ranking by variance also changes as training goes on: DisARM starts ahead of Double CV, and RELAX ahead of RODEO, and both end behind.
+# quadratic problem. RODEO removes about a third of RLOO's variance, and learns most in a given number of steps. The much simpler DisARM learns most in a given time.
 #
-# Toy problems let us compute everything exactly, but they have given us two different winners. So this chapter turns to the field's usual test, a
-# model of handwritten digits whose hidden variables are bits. We build the model, and then put three questions to the estimators. Whose gradient varies least? Does less variance
+# Small problems let us compute everything exactly, but they gave us two different winners. So we turn to the field's usual test, a
+# model of handwritten digits whose hidden variables are bits. We build it, and ask three questions. Whose gradient varies least? Does less variance
 # give a better model? And what does it cost?
 
 # %% tags=["parameters", "hide-cell"]
@@ -13,9 +13,24 @@ profile = "full"
 device = "auto"
 seed = 0
 downloads = ["mnist"]
+long_runs = [
+    "million-steps",
+    "long-run",
+    "rloo",
+    "disarm",
+    "double-cv",
+    "rodeo",
+    "rloo-plain",
+    "relax-package",
+    "relax-logits",
+    "relax-weights",
+    "relax-trains",
+    "rodeo-last",
+]
 
 # %% tags=["hide-cell"]
 import functools
+import math
 import os
 import time
 import warnings
@@ -23,8 +38,9 @@ import warnings
 import numpy as np
 import pandas as pd
 import torch
+from torch import nn
 from torch.distributions import Bernoulli
-from torch.nn.functional import adaptive_avg_pool2d, leaky_relu
+from torch.nn.functional import adaptive_avg_pool2d, leaky_relu, softplus
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.testing import assert_close
 
@@ -43,51 +59,8 @@ run = pb.runs.start(profile, device, seed)
 # defines $p(y \mid x)$.
 #
 # We would like to maximise the likelihood of the images, $p(y) = \sum_x p(y \mid x)\, p(x)$. But that sum has $2^d$ terms, and sampling from the prior is no help, since almost no random code draws anything like
-# the given image. We need the codes that could have made it, which is to say the posterior $p(x \mid y)$. So a second network, the **encoder**, reads the image and gives the logits $\eta(y)$ of
-# an approximate posterior $q(x \mid y)$:
-#
-# $$
-# \text{image } y \;\xrightarrow{\text{encoder}}\; \eta
-# \;\xrightarrow{\text{coin flips}}\; x
-# \;\xrightarrow{\text{decoder}}\; p(y \mid x).
-# $$
-#
-# This is the variational inference of {ref}`chapter 1 <variational-inference>`, with a code for each image in place of the weights. As there, both networks are trained to raise a lower bound on the log-likelihood, the ELBO:
-#
-# $$
-# \begin{aligned}
-# \log p(y) &\ge \E_q[f(x)], \\
-# f(x) &= \log p(y \mid x) + \log p(x) - \log q(x \mid y).
-# \end{aligned}
-# $$ (vae-objective)
-#
-# This has the form that we have studied since {ref}`chapter 9 <exact-sum>`. The decoder sits inside $f$, and gets an ordinary gradient. The encoder comes before the coin flips, so it needs an estimator: that gives $G$, the gradient in
-# the logits, and backpropagation carries $G$ on to the encoder's weights. The logits also appear inside $f$, in $\log q$. But that part of their gradient is minus the score, whose mean is zero, so we drop it.
-#
-# With four bits we can sum over all the codes. We check that the package's {class}`~pbnn_core.BinaryVAE` computes this ELBO, and that it is a lower bound.
-
-# %%
-tiny = pb.BinaryVAE(6, latents=4, hidden=[5], seed=seed).to(run.device)
-y = torch.rand(3, 6, device=run.device).round()
-codes = torch.cartesian_prod(*[y.new_tensor([0, 1])] * 4)[:, None]
-log_p = Bernoulli(logits=tiny.decoder(codes)).log_prob(y).sum(-1)
-joint = log_p + np.log(1 / 16)
-log_q = Bernoulli(logits=tiny.encoder(y)).log_prob(codes).sum(-1)
-elbo = tiny.elbo(y, estimators.Exact())
-assert_close(elbo, (log_q.exp() * (joint - log_q)).sum(0))
-assert (elbo < joint.logsumexp(0)).all()
-
-# %% [markdown]
-# (vae-experiment)=
-# ## The experiment
-#
-# The model and its training are those of the talk's authors {cite:p}`shi2022,rodeo_code`: 200 bits, two hidden layers of 200
-# units in each network, batches of 100 from MNIST's first 50,000 images, and Adam. Each pixel is redrawn
-# as black or white at every use, with its grey level as the probability.
-#
-# Estimators are compared at an equal number of passes through the decoder. One group has $K = 2$ samples for each image. The other has
-# $K = 3$, to match RELAX, whose one sample costs three passes. A step of training is the same for all of them: only the
-# argument of `model.elbo` changes.
+# the given image. We need the codes that could have made it, which is to say the posterior $p(x \mid y)$. So a second network, the **encoder**, reads the image and gives the logits $\eta$ of
+# an approximate posterior $q(x \mid y)$, in which the bits are independent ({numref}`fig-vae-path`).
 
 
 # %% tags=["hide-cell"]
@@ -127,24 +100,322 @@ def new_model(seed, likelihood="bernoulli"):
     return pb.BinaryVAE(784, likelihood=likelihood, seed=seed, **SIZES).to(run.device)
 
 
-@torch.no_grad()
-def elbos(model, count, data="mnist"):
-    """Of `count` training images and as many held-out ones, the same at every call."""
-    rng, found = np.random.default_rng(0), {}
-    for part, images in zip(("training", "held-out"), DATA[data], strict=True):
-        chosen = images[rng.permutation(len(images))[:count]]
-        y = real(observe(chosen, rng, model.likelihood))
-        values = [model.elbo(rows, estimators.Reinforce()) for rows in y.split(500)]
-        found[part] = torch.cat(values).mean().item()
-    return found
-
-
 sets = run.size(quick=["mnist"], full=["mnist"], paper=["mnist", "fashion_mnist", "omniglot"])
 DATA = {name: pixels(name) for name in sets}
 SIZES = run.size(quick={"latents": 10, "hidden": [12]}, full={})
 BATCH = run.size(quick=10, full=100)
+TRAINING, HELD_OUT = DATA["mnist"]
+TURN = run.size(quick=2, full=100)  # steps whose random numbers are drawn together
+DEVICE = run.device
+
+
+# %% tags=["hide-cell"]
+def compiles(dtype):
+    """Whether `torch.compile` works on this device, with numbers of this format."""
+
+    def trial(x):
+        return (x @ x).sigmoid() + x, torch.compiler.is_compiling()
+
+    torch.compiler.reset()  # or it would remember an earlier trial's failure
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            x = torch.ones(8, 8, dtype=dtype, device=DEVICE)
+            return torch.compile(trial, fullgraph=True)(x)[1]
+    except Exception:  # a missing compiler, a missing header and an old GPU each raise their own
+        return False
+
+
+def fastest(step):
+    """The step, compiled if it can be, and the number format for its matrix products."""
+    if torch.get_default_dtype() == torch.float64:  # `quick` compiles nothing
+        return step, torch.float64
+    for dtype in (torch.bfloat16, torch.float32):
+        if compiles(dtype):
+            return torch.compile(step, fullgraph=True), dtype
+    warnings.warn("torch.compile does not work here, so training will be slower", stacklevel=2)
+    return step, torch.float32
+
+
+# %% tags=["hide-cell"]
+# The run whose checkpoint is stored. Its step is written by hand, for speed: see the appendix.
+def draw_images(rng, images, count):
+    """Random images, with each pixel drawn as black or white afresh; as bytes, on the CPU."""
+    grey = images[rng.integers(len(images), size=count)]
+    noise = rng.bit_generator.random_raw(grey.size // 4).view(np.uint16)
+    return torch.from_numpy((noise.reshape(grey.shape) < grey * np.uint16(257)).view(np.uint8))
+
+
+def as_input(y):
+    return y.to(DEVICE, torch.get_default_dtype())
+
+
+def fresh_model(seed):
+    return pb.BinaryVAE(784, seed=seed, **SIZES).to(DEVICE)
+
+
+@torch.no_grad()
+def elbos(model):
+    """Of some training images and as many held-out ones, the same at every call."""
+    rng, coins, found = np.random.default_rng(0), torch.Generator(DEVICE).manual_seed(0), {}
+    for part, images in {"training": TRAINING, "held-out": HELD_OUT}.items():
+        batches = as_input(draw_images(rng, images, 20 * BATCH)).chunk(4)
+        values = [model.elbo(y, estimators.Reinforce(), generator=coins) for y in batches]
+        found[part] = torch.cat(values).mean().item()
+    return found
+
+
+sampled_elbos = elbos  # the other runs, below, have an `elbos` of their own
+
+
+def adam_state(network, dtype):
+    """For each parameter: itself, a rounded copy, and Adam's two moments."""
+    return [
+        (p.detach(), p.detach().to(dtype, copy=True), torch.zeros_like(p), torch.zeros_like(p))
+        for p in network.parameters()
+    ]
+
+
+def run_network(network, x):
+    """The output, and each layer's input."""
+    inputs = []
+    for (_, rounded, *_), (bias, *_) in zip(network[::2], network[1::2], strict=True):
+        inputs.append((leaky_relu(x, 0.3) if inputs else x).to(rounded.dtype))
+        x = (inputs[-1] @ rounded.T).to(bias.dtype) + bias
+    return x, inputs
+
+
+def update_network(network, inputs, slope, rate):
+    """One Adam step, given the loss's gradient in the output. Returns that in the input."""
+    gradients = []
+    for depth in reversed(range(len(inputs))):
+        rounded = slope.to(inputs[depth].dtype)
+        gradients[:0] = (rounded.T @ inputs[depth]).to(slope.dtype), slope.sum(0)
+        slope = (rounded @ network[2 * depth][1]).to(slope.dtype)
+        if depth:
+            slope = torch.where(inputs[depth].to(slope.dtype) > 0, slope, 0.3 * slope)
+    for (value, rounded, first, second), gradient in zip(network, gradients, strict=True):
+        first.mul_(0.9).add_(0.1 * gradient)
+        second.mul_(0.999).add_(0.001 * gradient.square())
+        rounded.copy_(value.sub_(rate * first / (second.sqrt() + 1e-7)))
+    return slope
+
+
+def formula_step(formula, state, encoder, decoder, y, noise, rate):
+    """A whole step with two samples. The `formula` gives the gradient in the logits."""
+    logits, encoder_inputs = run_network(encoder, y)
+
+    def decode(uniform):
+        """The codes, f at each, and its gradient there. The decoder takes its step."""
+        x = (uniform < logits.sigmoid()).to(logits.dtype)
+        output, inputs = run_network(decoder, x.flatten(0, 1))
+        sign = 2 * y.to(x.dtype) - 1
+        chance = (output.view(2, *y.shape) * sign).clamp_min(-80).sigmoid()
+        slope = update_network(decoder, inputs, ((chance - 1) * sign / 2).flatten(0, 1), rate)
+        log_q_over_prior = (x * logits - softplus(logits) + math.log(2)).sum(-1)
+        return x, chance.log().sum(-1) - log_q_over_prior, -2 * slope.view_as(x) - logits
+
+    update_network(encoder, encoder_inputs, -formula(state, logits, noise, decode), rate)
+
+
+def leave_one_out(x, f):
+    return (f[0] - f[1])[:, None] * (x[0] - x[1]) / 2
+
+
+def rloo_formula(state, logits, noise, decode):
+    x, f, _ = decode(noise)
+    return leave_one_out(x, f)
+
+
+def draw_steps(seed, last, latents):
+    """For each step up to `last`: a batch, noise, and the rate with Adam's bias correction."""
+    rng, t = np.random.default_rng([seed, last]), torch.arange(last - TURN, last) + 1
+    batches = torch.stack([draw_images(rng, TRAINING, BATCH) for _ in t])
+    noises = torch.from_numpy(rng.random((TURN, 2, BATCH, latents), np.float32))
+    rates = 1e-3 * (1 - 0.999**t).sqrt() / (1 - 0.9**t)
+    return batches.to(DEVICE), noises.to(DEVICE), [rate.clone() for rate in rates.to(DEVICE)]
+
+
+def train(formula, make_estimator, stops, keep, steps, seed):
+    """The ELBOs at each of the `stops`, and the weights, in float16, at those in `keep`."""
+    (step, dtype), model, rows = fastest(formula_step), fresh_model(seed), []
+    networks = adam_state(model.encoder, dtype), adam_state(model.decoder, dtype)
+    estimator = make_estimator().to(DEVICE)
+    state = dict(estimator.named_buffers())
+    saved = torch.nn.ParameterList(t for network in networks for part in network for t in part)
+    for last in pb.runs.resumable(range(TURN, steps + 1, TURN), saved, estimator, rows):
+        for y, noise, rate in zip(*draw_steps(seed, last, model.latents), strict=True):
+            step(formula, state, *networks, y, noise, rate)
+        if last in stops:
+            rows.append({"step": last} | sampled_elbos(model))
+        if last in keep:
+            rows[-1]["checkpoint"] = parameters_to_vector(model.parameters()).detach().half().cpu()
+    return [{k: v.numpy() if torch.is_tensor(v) else v for k, v in row.items()} for row in rows]
+
+
+# %% tags=["hide-cell"]
+EARLY = run.size(quick=[2], full=[300, 1000, 3000, 10_000, 30_000])
+LATE = run.size(quick=[4], full=[100_000, 1_000_000])
+REGULAR = run.size(quick=[], full=[*range(2000, 200_000, 2000), *range(200_000, 10**6, 10_000)])
+EVALUATED = sorted({*EARLY, *REGULAR, *LATE})
+train_long = functools.partial(train, rloo_formula, estimators.RLOO, EVALUATED, LATE)
+million = pb.runs.sweep(train_long, {"steps": [LATE[-1]]}, name="million-steps")
+CHECKPOINT = million["checkpoint"].iloc[-1]
+
+
+def restored(checkpoint):
+    model = fresh_model(0)
+    vector_to_parameters(as_input(torch.tensor(checkpoint)), model.parameters())
+    return model
+
+
+trained = restored(CHECKPOINT)
+
+# %% tags=["hide-input"]
+with torch.no_grad():
+    y = as_input(draw_images(np.random.default_rng(seed), HELD_OUT, 2))
+    mu = trained.encoder(y).sigmoid()
+    x = mu.bernoulli()
+    stages = {"image $y$": y, r"encoder: $\sigma(\eta)$": mu, "coin flips: $x$": x}
+    stages["decoder"] = trained.decoder(x).sigmoid()
+fig, axes = report.figure(1, 1, height=2.9)
+for column, (title, rows) in enumerate(stages.items()):
+    axes.text(1.3 * column + 0.5, 2.2, title, ha="center")
+    for height, row in zip((1.1, 0), rows.cpu(), strict=True):
+        box = 1.3 * column, 1.3 * column + 1, height, height + 1
+        grid = row.view(28, 28) if len(row) == 784 else row.view(-1, 10)
+        axes.imshow(grid, cmap="gray_r", vmin=0, vmax=1, extent=box)
+        axes.text(1.3 * column - 0.15, height + 0.5, "→" * (column > 0), ha="center", va="center")
+axes.set(xlim=(0, 4.9), ylim=(0, 2.4))
+axes.axis("off")
+report.glue_figure("vae-path", fig)
+
+# %% [markdown]
+# ```{glue:figure} vae-path
+# :name: fig-vae-path
+# :alt: Two rows. In each, a handwritten digit becomes a grid of probabilities, most of them grey; then a grid of black and white bits; then a smooth copy of the digit.
+#
+# Two held-out images pass through the model that we train below. The encoder gives each of 200 bits a probability, the bits are drawn, and the decoder gives each pixel a probability. Black is 1.
+# Most bits are grey in both rows: the model has learned to ignore them, which will matter later.
+# ```
+#
+# This is the variational inference of {ref}`chapter 1 <variational-inference>`, with a code for each image in place of the weights. As there, we raise a lower bound on the log-likelihood, the ELBO:
+#
+# $$
+# \begin{aligned}
+# \log p(y) &\ge \E_q[f(x)], \\
+# f(x) &= \log p(y \mid x) + \log p(x) \\
+# &\quad - \log q(x \mid y).
+# \end{aligned}
+# $$ (vae-objective)
+#
+# With four bits we can sum over all the codes. For three images, the package's {class}`~pbnn_core.BinaryVAE` computes this ELBO, and it lies below $\log p(y)$.
 
 # %%
+tiny = pb.BinaryVAE(6, latents=4, hidden=[5], seed=seed).to(run.device)
+y = torch.rand(3, 6, device=run.device).round()
+codes = torch.cartesian_prod(*[y.new_tensor([0, 1])] * 4)[:, None]
+log_p = Bernoulli(logits=tiny.decoder(codes)).log_prob(y).sum(-1)
+joint = log_p + math.log(1 / 16)
+log_q = Bernoulli(logits=tiny.encoder(y)).log_prob(codes).sum(-1)
+by_hand = (log_q.exp() * (joint - log_q)).sum(0)
+elbo = tiny.elbo(y, estimators.Exact())
+report.numbers(by_hand=by_hand, package=elbo, log_likelihood=joint.logsumexp(0))
+assert_close(elbo, by_hand)
+assert (elbo < joint.logsumexp(0)).all()
+
+# %% [markdown]
+# The bound has the form that we have studied since {ref}`chapter 9 <exact-sum>`. The decoder sits inside $f$, and gets an ordinary gradient. The encoder comes before the coin flips, so it needs an estimator. That gives $G$, the gradient in
+# the logits, and backpropagation carries $G$ on to the encoder's weights. The logits also appear inside $f$, in $\log q$. But that part of their gradient is minus the score, whose mean is zero, so we drop it.
+#
+# (vae-experiment)=
+# ## Training it
+#
+# We take the model of the talk's authors {cite:p}`shi2022,rodeo_code`: 200 bits, two hidden layers of 200
+# units in each network, and Adam on batches of 100 images from MNIST, the standard set of handwritten digits. A step of training is the same for every estimator. Only the
+# argument of `model.elbo` changes.
+
+
+# %%
+def training_step(model, estimator, optimizer):
+    def step(y):
+        optimizer.zero_grad()
+        (-model.elbo(y, estimator).sum()).backward()
+        optimizer.step()
+
+    return pb.runs.graphed(step, run.device)  # quicker on a GPU
+
+
+model, rng = new_model(seed), np.random.default_rng(seed)
+optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+step = training_step(model, estimators.RLOO(), optimizer)
+before = sampled_elbos(model)["held-out"]
+for _ in range(run.size(quick=3, full=100)):
+    step(real(draw_batch(rng)))
+print(f"ELBO from {before:.0f} to {sampled_elbos(model)['held-out']:.0f}")
+
+# %% [markdown]
+# The ELBO is in *nats*, the unit of a natural logarithm, for each image. Its first hundreds come quickly, and the last few very slowly. So, like the authors, we train for a million steps
+# ({numref}`fig-vae-million`). The weights at a given step are called a **checkpoint**. The book stores the last one, which is `trained` in this notebook.
+
+# %% tags=["hide-input"]
+fig, (left, right) = report.figure(1, 2, width_ratios=[3, 2])
+for part, line in {"training": "-", "held-out": "--"}.items():
+    left.plot(million["step"], million[part], line, color=report.COLORS["RLOO"], label=part)
+left.set(xscale="log", xlabel="training step", ylabel="ELBO (nats)")
+left.legend()
+images = trained.sample(16, seed=0).view(4, 4, 28, 28).transpose(1, 2).reshape(112, 112)
+right.imshow(images.cpu(), cmap="gray_r", vmin=0, vmax=1)
+right.axis("off")
+report.glue_figure("vae-million", fig)
+
+# %% [markdown]
+# ```{glue:figure} vae-million
+# :name: fig-vae-million
+# :alt: Left, the ELBO of training and held-out images rises together, ever more slowly, over a million steps. Right, sixteen grey images that look like handwritten digits.
+#
+# Left: the ELBO of a model trained with RLOO; higher is better. Right: what its decoder makes of sixteen random codes at the end.
+# ```
+#
+# (vae-variances)=
+# ## Which variance matters?
+#
+# So far we have judged an estimator by the variance of $G$, averaged over its entries. Call that the variance **in the logits**. But the optimiser never sees $G$. It sees the gradient in the encoder's weights $w$, which by
+# the chain rule is $\sum_i G_i J_i$, with $J_i = \nabla_w \eta_i$. The variance of that, summed over the weights, is
+#
+# $$
+# \begin{aligned}
+# V &= \sum_{i,j} (J_i \cdot J_j)\, \mathrm{Cov}(G_i, G_j) \\
+# &\approx \sum_i |J_i|^2\, \Var(G_i).
+# \end{aligned}
+# $$ (vae-weight-variance)
+#
+# The second line holds if the errors of different logits are nearly uncorrelated. It says that noise in logit $i$ is multiplied by a **gain**, $|J_i|^2$, and that some logits may matter far more than others.
+# We check both lines on the tiny model, with many estimates for one image.
+
+# %%
+weights, eta = [*tiny.encoder.parameters()], tiny.encoder(y[0])
+rows = [torch.autograd.grad(each, weights, retain_graph=True) for each in eta]
+J = torch.stack([parameters_to_vector(row) for row in rows])
+logits = eta.detach().repeat(5000, 1).requires_grad_()
+q = Bernoulli(logits=logits)
+estimators.RLOO()(lambda x: tiny.log_ratio(x, y[0], eta), q).sum().backward()
+G = logits.grad
+measured, first = (G @ J).var(0).sum(), (J @ J.T * G.T.cov()).sum()
+second = J.square().sum(1) @ G.var(0)
+report.numbers(measured=measured, first_line=first, second_line=second)
+assert_close(measured, first, rtol=1e-3, atol=0)
+
+# %% [markdown]
+# The authors report this variance **in the weights**, as a mean over the weights, and with a fresh batch of images for each estimate. So do we.
+#
+# (vae-results)=
+# ## Variance over a million steps
+#
+# Variance depends on the model as well as on the estimator, so we measure all the estimators on the same checkpoints of a run with RLOO. At each we hold the model still, and
+# first let those that learn a control variate adapt to it. They get equally many passes through the decoder: $K = 2$ samples an image, or $K = 3$ to match RELAX, whose one sample costs three passes.
+# With three samples ARMS stands in for DisARM. Our control is RLOO with as many samples ({numref}`fig-vae-curves`).
+
+# %% tags=["hide-cell"]
 ESTIMATORS = {
     "RLOO": estimators.RLOO,
     "DisARM": estimators.DisARM,
@@ -159,61 +430,21 @@ GROUPS = {
 }
 
 
-def training_step(model, estimator, optimizer):
-    def step(y):
-        optimizer.zero_grad()
-        (-model.elbo(y, estimator).sum()).backward()
-        optimizer.step()
-
-    return pb.runs.graphed(step, run.device)  # a GPU replays its kernels
-
-
-# %% [markdown]
-# The authors train a model with every estimator, five times over and on six problems, which would take
-# one CPU thread {glue:text}`vae-cost-all` days. We ask their two questions separately, on one of the problems.
-#
-# | Question | Models | Steps |
-# |---|---|---|
-# | Which gradient varies least? | One, trained with RLOO | 1,000,000 |
-# | Which estimator learns most? | RLOO, DisARM and Double CV, three seeds each | 30,000 |
-#
-# To save time, these runs replace `training_step` by a faster version, which is folded below. You need not read it to follow the chapter. Where it can, it is compiled, and multiplies
-# matrices in bfloat16, a number format with only 8 significant bits, as it did for the published results. On a GPU without that format, such as Colab's T4, it uses float32.
-# Where nothing can be compiled, it runs uncompiled in float32, which is slower. None of this has been tried on a real GPU.
-#
-# In float64 its gradients are the package's. In this run's format, at the start of training, they differ by at most
-# {glue:text}`vae-rounding` of their length. Every measurement is made by the package itself, in float32.
-
-
-# %% tags=["hide-cell"]
-def compiles(dtype):
-    """Whether `torch.compile` works on this device, with numbers of this format."""
-
-    def trial(x):
-        return (x @ x).sigmoid() + x, torch.compiler.is_compiling()
-
-    torch.compiler.reset()  # or it would remember an earlier trial's failure
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            x = torch.ones(8, 8, dtype=dtype, device=run.device)
-            return torch.compile(trial, fullgraph=True)(x)[1]
-    except Exception:  # a missing compiler, a missing header and an old GPU each raise their own
-        return False
-
-
-def number_format(*choices):
-    """The first that compiles. If none does, float32, and compiling is turned off."""
-    for dtype in choices:
-        if compiles(dtype):
-            return dtype
+compiled, LOW = fastest(formula_step)
+if run.gives_verdicts and compiled is formula_step:
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # the sweeps' workers start later, and inherit this
-    warnings.warn("torch.compile does not work here, so training will be slower", stacklevel=2)
-    return torch.float32
 
 
-FORMATS = run.size(quick=[], full=[torch.bfloat16, torch.float32], paper=[torch.float32])
-LOW = number_format(*FORMATS) if FORMATS else torch.float64  # `quick` compiles nothing
-TURN = run.size(quick=2, full=100)  # steps between chances to save
+@torch.no_grad()
+def elbos(model, count, data="mnist"):
+    """Of `count` training images and as many held-out ones, the same at every call."""
+    rng, found = np.random.default_rng(0), {}
+    for part, images in zip(("training", "held-out"), DATA[data], strict=True):
+        chosen = images[rng.permutation(len(images))[:count]]
+        y = real(observe(chosen, rng, model.likelihood))
+        values = [model.elbo(rows, estimators.Reinforce()) for rows in y.split(500)]
+        found[part] = torch.cat(values).mean().item()
+    return found
 
 
 def adam_rates(last):
@@ -264,10 +495,6 @@ def train_decoder(decoder, x, y, rate):
     return chance.log().sum(-1), -len(x) * slope.view_as(x)
 
 
-def rloo(x, f):
-    return (f[0] - f[1])[:, None] * (x[0] - x[1]) / 2
-
-
 def fast_step(name, encoder, decoder, moments, y, noise, rate):
     """A whole step with two samples. `moments` are those of Double CV's regression."""
     logits, inputs = forward(encoder, y)
@@ -276,12 +503,12 @@ def fast_step(name, encoder, decoder, moments, y, noise, rate):
         noise = torch.stack([noise[0], 1 - noise[0]])
     x = (noise < mean).to(logits.dtype)
     fit, slope = train_decoder(decoder, x, y, rate)
-    G = rloo(x, fit - (x * logits).sum(-1))  # f, up to a constant
+    G = leave_one_out(x, fit - (x * logits).sum(-1))  # f, up to a constant
     if name == "DisARM":
         G = G * logits.abs().sigmoid()
     if name == "Double CV":
         other = (slope - logits).flip(0)
-        control = rloo(x, (other * (x - mean)).sum(-1)) - mean * (1 - mean) * other.mean(0)
+        control = leave_one_out(x, (other * (x - mean)).sum(-1)) - mean * (1 - mean) * other.mean(0)
         alpha = -moments[0] * moments[1] / moments[2].clamp_min(1e-30)
         latest = torch.stack([G.new_ones(()), (control * G).sum(), control.square().sum()])
         moments.lerp_(latest, 0.05)
@@ -311,47 +538,6 @@ def fast_training(model, name, seed):
 
     tensors = [tensor for state in encoder + decoder for tensor in state]
     return turn, [torch.nn.ParameterList(tensors), torch.nn.ParameterList([moments])]
-
-
-def gradient_errors(name):
-    """How far the fast step's gradients are from the package's, with the same samples."""
-    model, estimator, rng = new_model(seed), ESTIMATORS[name](2), np.random.default_rng(seed)
-    networks = with_state(model.encoder), with_state(model.decoder)
-    moments, shape = torch.zeros(3, device=run.device), (BATCH, model.latents)
-    for repeat in range(3):  # at a rate of 0, Adam's first moment just averages the gradients
-        y = draw_batch(rng)
-        torch.manual_seed(repeat)
-        (-0.1 * 0.9 ** (2 - repeat) * model.elbo(real(y), estimator).sum()).backward()
-        torch.manual_seed(repeat)
-        noise = torch.rand(1 if name == "DisARM" else 2, *shape, device=run.device)
-        fast_step(name, *networks, moments, y, noise, 0)
-    for part, network in zip((model.encoder, model.decoder), networks, strict=True):
-        wanted = parameters_to_vector(p.grad for p in part.parameters())
-        found = parameters_to_vector(first for _, _, first, _ in network)
-        yield ((found - wanted).norm() / wanted.norm()).item()
-
-
-FAST = ["RLOO", "DisARM", "Double CV"]
-rounding = max(error for name in FAST for error in gradient_errors(name))
-assert rounding < {torch.float64: 1e-10, torch.float32: 0.01, torch.bfloat16: 0.15}[LOW]
-
-# %% [markdown]
-# (vae-variances)=
-# ## Two ways to measure variance
-#
-# An estimator gives a gradient $G$ in the logits of each image. So far we have fixed the problem, redrawn
-# the samples, and averaged the variance over the entries of $G$. Call that the variance **in the logits**.
-#
-# But the optimiser never sees $G$. It sees the gradient in the encoder's weights, which backpropagation
-# computes from $G$ and averages over a batch that changes at every step. The authors report the variance
-# **in the weights**, averaged over the weights. The two can rank estimators differently. Two reasons come to mind:
-#
-# - The choice of the batch adds noise that no estimator can remove.
-# - A hidden unit's gradient is a weighted sum $w \cdot G$, whose variance is $w^\top \mathrm{Cov}(G)\, w$. So
-#   it depends on how the entries of $G$ vary *together*, and not only on the variance of each.
-#
-# We measure both variances. To test the first reason, we also measure the weights' variance with the batch held fixed. To test the second, we
-# then give each logit's error a random sign, which keeps its size and removes all correlation.
 
 
 # %% tags=["hide-cell"]
@@ -387,19 +573,10 @@ def variances(model, estimator, batches):
     }
 
 
-# %% [markdown]
-# Variance depends on the model as well as on the estimator, so all the estimators should be measured on the same model. We train one with RLOO for a million steps, and keep its weights at
-# eight **checkpoints**. At each we hold the model still. Double CV, RODEO and RELAX have control variates to learn, so they first adapt to it for 200 steps, starting from
-# what they learned at the checkpoint before. Then every estimator is measured on 6 *blocks* of 10 batches each. At the last checkpoint they
-# adapt for 2,000 steps more, and are measured again on 40 blocks.
-#
-# Within a block all the estimators get the same images. So we take ratios block by block, which cancels the luck of the images, and find their 95% intervals on a log scale. These intervals cover the noise of the
-# measurement. They do not cover the difference between one trained model and another.
-
 # %% tags=["hide-cell"]
 STOPS = run.size(quick=[2, 4], full=[300, 1000, 3000, 10_000, 30_000, 100_000, 300_000, 1_000_000])
-ADAPT, LONGER = run.size(quick=(2, 2), full=(200, 2000), paper=(3000, 30_000))
-BLOCKS, LAST_BLOCKS = run.size(quick=(2, 2), full=(6, 40), paper=(100, 100))
+ADAPT, LONGER = run.size(quick=(2, 2), full=(200, 2000))
+BLOCKS, LAST_BLOCKS = run.size(quick=(2, 2), full=(6, 40))
 
 
 def long_run(seed):
@@ -455,32 +632,7 @@ def follow(seed):
     return [row | {"images": np.uint8(row["images"])} if "images" in row else row for row in rows]
 
 
-probes = pb.runs.sweep(follow, [{"seed": seed}], name="long-run")
-
-# %% tags=["hide-input"]
-stops = probes[~probes["longer"]].dropna(subset="images").set_index("step")
-shown = stops.iloc[[0, 2, 4, -1]] if run.gives_verdicts else stops
-fig, axes = report.figure(len(shown), 1, height=0.1 + 0.5 * len(shown))
-for ax, (step, row) in zip(axes, shown.iterrows(), strict=True):
-    ax.imshow(np.hstack(row["images"].reshape(-1, 28, 28)), cmap="gray_r", vmin=0, vmax=255)
-    ax.set(xticks=[], yticks=[], frame_on=False)
-    label = f"step {step:,}\nELBO −{-row['training']:.1f}"
-    ax.set_ylabel(label, rotation=0, ha="right", va="center", fontsize="small")
-report.glue_figure("vae-samples", fig)
-
-# %% [markdown]
-# ```{glue:figure} vae-samples
-# :name: fig-vae-samples
-# :alt: Four rows of twelve small grey images, which sharpen from smudges into handwritten digits.
-#
-# What the model learns, at four of its checkpoints: the decoder's mean image for twelve random codes, and the
-# ELBO of training images, in nats an image (higher is better).
-# ```
-#
-# (vae-results)=
-# ## Variance over a million steps
-#
-# {numref}`fig-vae-curves` follows each estimator through the checkpoints. We divide by RLOO's variance with as many samples, so a value below 1 is an improvement on it.
+probes = pb.runs.sweep(follow, [{"seed": 0}], name="long-run")
 
 
 # %% tags=["hide-input"]
@@ -504,145 +656,243 @@ def path(K, name, over="RLOO", where="weights"):
     return np.array([geometric(ratios(rows, K, name, over, where)) for _, rows in by_stop]).T
 
 
-MARKERS = {"DisARM": "s", "ARMS": "^", "Double CV": "o", "RODEO": "D", "RELAX": "v"}
-TICKS = {2: [0.3, 0.4, 0.5, 0.7, 1], 3: [0.25, 0.5, 1, 2, 4]}
-fig, axes = report.figure(2, 2, height=5.8, sharex=True, sharey="row")
-for row, K in zip(axes, GROUPS, strict=True):
-    for ax, where in zip(row, ("weights", "logits"), strict=True):
+def draw_paths(where, ticks):
+    fig, axes = report.figure(1, 2, height=3.5)
+    for ax, K in zip(axes, GROUPS, strict=True):
         ax.axhline(1, color=report.COLORS["RLOO"], linewidth=1)
         for name in GROUPS[K][1:]:
             style = {"marker": MARKERS[name], "markersize": 4}
             report.band(ax, STOPS, *path(K, name, where=where), name, **style)
-        ax.set(title=f"$K = {K}$, in the {where}", xscale="log", yscale="log")
-    row[0].set(ylabel="variance over RLOO's")
-    row[0].set_yticks(TICKS[K], [f"{tick:g}" for tick in TICKS[K]])
-    row[0].minorticks_off()
-    row[0].legend(fontsize="small", loc="lower right" if K == 2 else "upper left")
-for ax in axes[1]:
-    ax.set(xlabel="training step")
-report.glue_figure("vae-curves", fig)
+        ax.set(title=f"$K = {K}$", xscale="log", yscale="log", xlabel="training step")
+        ax.set_yticks(ticks[K], [f"{tick:g}" for tick in ticks[K]])
+        ax.minorticks_off()
+    axes[0].set(ylabel="variance over RLOO's")
+    lines = {line.get_label(): line for ax in axes for line in ax.lines[1:]}
+    fig.legend(handles=[lines[name] for name in MARKERS], loc="outside upper center", ncols=3)
+    return fig
+
+
+MARKERS = {"DisARM": "s", "ARMS": "^", "Double CV": "o", "RODEO": "D", "RELAX": "v"}
+end = probes[probes["longer"]]
+TICKS = {2: [0.4, 0.5, 0.7, 1], 3: [0.25, 0.5, 1, 2, 4]}
+report.glue_figure("vae-curves", draw_paths("weights", TICKS))
 
 # %% [markdown]
 # ```{glue:figure} vae-curves
 # :name: fig-vae-curves
-# :alt: Four panels of variance relative to RLOO against the training step, for two and three samples, in the weights and in the logits. With two samples RODEO is lowest throughout. RELAX stays lowest in the logits, but in the weights it climbs from lowest to highest.
+# :alt: Two panels of variance relative to RLOO against the training step. With two samples RODEO is lowest throughout, and Double CV passes DisARM. With three, RELAX climbs from lowest to highest.
 #
-# Each estimator's variance over RLOO's, for the same model, with 95% intervals. Lower is better. The left
-# column is the authors' measure. The two rows have different scales.
+# Variance in the weights over RLOO's, with 95% intervals for the noise of the measurement. Lower is better. The panels have different scales.
 # ```
-#
-# Here is the end of the run beside the authors' numbers, which we read from their figure to within about 3%
-# {cite:p}`rodeo_code`. Theirs are running averages during training, so they also count the true gradient's change
-# from step to step. Counting all of the true gradient as noise would add about {glue:text}`vae-mean-share` to ours.
-
-# %% tags=["hide-input"]
-PUBLISHED = {
-    (2, "DisARM"): 1.37,
-    (2, "Double CV"): 1.32,
-    (2, "RODEO"): 1.07,
-    (3, "ARMS"): 0.78,
-    (3, "Double CV"): 0.74,
-    (3, "RODEO"): 0.68,
-    (3, "RELAX"): 1.09,
-}
-
-
-def with_interval(mean, low, high):
-    return f"{mean:.2f} ({low:.2f} to {high:.2f})"
-
-
-end = probes[probes["longer"]]
-cells = {
-    f"{name}, K = {K}": {
-        "weights × 100": with_interval(*geometric(100 * by_block(end)[K, name])),
-        "published": PUBLISHED.get((K, name), "–"),
-        "logits": with_interval(*geometric(by_block(end, "logits")[K, name])),
-    }
-    for K in GROUPS
-    for name in GROUPS[K]
-}
-report.table(pd.DataFrame(cells).T, title="Gradient variance at the last step, with 95% intervals")
-
-# %% [markdown]
-# We judge each of the talk's comparisons at that step, by the authors' measure.
-
-# %% tags=["hide-input"]
-COMPARISONS = [
-    ("Double CV", "RLOO", [2, 3]),
-    ("Double CV", "DisARM", [2]),
-    ("Double CV", "ARMS", [3]),
-    ("RODEO", "Double CV", [2, 3]),
-    ("RODEO", "DisARM", [2]),
-    ("RODEO", "ARMS", [3]),
-    ("RODEO", "RELAX", [3]),
-]
-verdicts = {
-    report.claim(
-        run,
-        "vae-results",
-        f"On a fully trained binary VAE, {name} has less gradient variance than {over}.",
-        source="talk",
-        measure="ratio of variances in the encoder's weights",
-        values={f"{K} decoder passes an image": ratios(end, K, name, over) for K in budgets},
-        below=1,
-        log=True,
-    )
-    for name, over, budgets in COMPARISONS
-}
 
 # %% [markdown] tags=["finding"]
 # **The authors' order comes out, but only late.** With two samples, RODEO ends with {glue:text}`rodeo-ratio` of
-# RLOO's variance, Double CV with {glue:text}`double-ratio` and DisARM with {glue:text}`disarm-ratio`. DisARM leads
-# Double CV for the first 10,000 steps, and RELAX leads RODEO. Both pairs have crossed by step 100,000, so a short
-# benchmark ranks them the wrong way round. Except for RELAX's, our variances are within
-# {glue:text}`vae-agreement` of the published ones.
+# RLOO's variance, Double CV with {glue:text}`double-ratio` and DisARM with {glue:text}`disarm-ratio`. For the first 10,000 steps DisARM leads
+# Double CV, so a short benchmark ranks those two the wrong way round. RODEO leads Double CV throughout, the reverse of {ref}`the quadratic problem <rodeo-quadratic>`: this $f$ is far from linear.
 #
-# **The measure matters.** In the logits, Double CV only draws level with DisARM, and RELAX stays the best to the
-# end, with {glue:text}`relax-logits` of RLOO's variance. In the weights it has {glue:text}`relax-weights` times
-# RLOO's. Neither of our two reasons explains that: the batches make only {glue:text}`relax-batch` of its variance,
-# and removing the correlations changes the rest by {glue:text}`relax-correlation`. What remains is *where* the
-# noise lies. Backpropagation multiplies the errors of some images and logits by far more than others, so we infer that RELAX's noise lies more in those. We have not measured that directly.
+# Except for RELAX's, our final variances are within {glue:text}`vae-agreement` of {ref}`the published ones <vae-published>`, though the authors measure each estimator on the model that it trained.
 
 # %% [markdown]
-# ### Did they adapt for long enough?
+# (vae-relax)=
+# ## Why RELAX falls behind
 #
-# The authors' estimators adapt at every one of the million steps. If ours were short of training, the
-# 2,000 further steps should lower their variance.
+# RELAX is the odd one out. It learns its control variate in order to lower the variance, and yet it ends as the noisiest. Equation {eq}`vae-weight-variance` says where to look. Call a bit **active** if the encoder uses it, so that its logit has a
+# standard deviation above 1 across images. The others are the grey ones of {numref}`fig-vae-path`. We split each variance into the parts that come from the two kinds ({numref}`fig-vae-split`).
+
+
+# %% tags=["hide-cell"]
+class AuthorsRELAX(nn.Module):
+    """Its network reads the image and the noisy logits. It lowers the variance `where` we say."""
+
+    def __init__(self, latents, where):
+        super().__init__()
+        inner, outer = nn.Linear(784 + latents, 137), nn.Linear(137, 1)
+        for layer in (inner, outer):
+            nn.init.xavier_uniform_(layer.weight)
+            nn.init.zeros_(layer.bias)
+        self.network, self.where = nn.Sequential(inner, nn.LeakyReLU(0.3), outer), where
+        self.multiple = nn.Parameter(torch.ones(()))
+        self.log_tau = nn.Parameter(torch.tensor(0.1).log())
+        self.to(DEVICE)
+        self.adam = torch.optim.Adam(self.parameters(), 1e-3, (0.999, 0.999), 1e-7, fused=True)
+
+    def forward(self, model, y, logits):
+        """The value of f, and the gradient in the logits."""
+        eta = logits.detach().requires_grad_()
+        mu, (u, v) = eta.sigmoid(), torch.rand(2, *eta.shape, device=DEVICE)
+        x = u > 1 - mu
+        uniform = torch.stack([u, torch.where(x, 1 - v * mu, v * (1 - mu))])
+        z = eta + uniform.clamp(1e-6, 1 - 1e-6).logit()  # drawn freely, and drawn given x
+        soft = (z / self.log_tau.exp()).sigmoid()
+        # Unlike the package, they differentiate the relaxed log q in its logits too.
+        relaxed = model.log_ratio(soft, y, eta) - (soft * (eta - eta.detach())).sum(-1)
+        learned = self.network(torch.cat([y.expand(2, -1, -1), z], -1))[..., 0]
+        free, given = self.multiple * (relaxed + learned)
+        (pathwise,) = torch.autograd.grad((free - given).sum(), eta, create_graph=self.training)
+        f = model.log_ratio(as_input(x), y, eta)
+        G = (f.detach() - given)[:, None] * (as_input(x) - mu.detach()) + pathwise
+        if self.training:
+            self.learn(model, logits, G)
+        return f, G.detach()
+
+    def learn(self, model, logits, G):
+        parts = [G]
+        if self.where == "weights":
+            parts = torch.autograd.grad(logits, [*model.encoder.parameters()], G, create_graph=True)
+        self.adam.zero_grad()
+        squares = sum(part.square().sum() for part in parts)
+        squares.backward(inputs=[*self.parameters()], retain_graph=True)
+        self.adam.step()
+
+
+def estimate(model, estimator, y, logits):
+    if isinstance(estimator, estimators.Estimator):
+        return logit_gradient(model, estimator, y, logits)
+    return estimator(model, y, logits)[1]
+
+
+def split_variances(model, estimator, batches):
+    """Like `variances`, with the parts that come from the active bits."""
+    G1, G2 = torch.stack([estimate(model, estimator, *batch) for batch in 2 * batches]).chunk(2)
+    g, error = torch.stack([weight_gradients(model, batches, G) for G in (G1, G2)]), G1 - G2
+    is_active, n = torch.cat([logits for _, logits in batches]).std(0) > 1, len(batches)
+    found = {
+        "logits": error.square().mean() / 2,
+        "logits, active": (error * is_active).square().mean() / 2,
+        "weights": (g - g.mean(1, keepdim=True)).square().mean() * n / (n - 1),
+        "batch fixed": (g[0] - g[1]).square().mean() / 2,
+        "batch fixed, active": weight_gradients(model, batches, error * is_active).square().mean()
+        / 2,
+        "active bits": is_active.sum(),
+    }
+    return {key: value.item() for key, value in found.items()}
+
+
+def beside_rloo(model, estimator, blocks, seed):
+    """A block has the same images at every call."""
+    rivals = {"RLOO": estimators.RLOO(3), "learned": estimator.eval()}
+    for block in range(blocks):
+        rng = np.random.default_rng([seed, 1, block])
+        images = as_input(draw_images(rng, TRAINING, BATCHES * BATCH)).split(BATCH)
+        batches = [(y, model.encoder(y)) for y in images]
+        for name, rival in rivals.items():
+            row = {"samples": 3, "estimator": name, "block": block}
+            yield row | split_variances(model, rival, batches)
+
+
+def from_the_checkpoint(make_estimator, stops, blocks, trains, seed):
+    """A fresh control variate adapts to the trained model. It may go on training the model too."""
+    model, rng, rows = restored(CHECKPOINT), np.random.default_rng([seed, 2]), []
+    estimator, optimizer = make_estimator(), torch.optim.Adam(model.parameters(), fused=True)
+    for step in range(1, stops[-1] + 1):
+        logits = model.encoder(y := as_input(draw_images(rng, TRAINING, BATCH)))
+        if trains:
+            f, G = estimator.train()(model, y, logits)
+            optimizer.param_groups[0]["lr"] = 1e-3 * min(step / 300, 1)  # Adam starts afresh
+            optimizer.zero_grad()
+            (-f.sum() - (G * logits).sum()).backward()
+            optimizer.step()
+        else:
+            estimate(model, estimator.train(), y, logits)
+        if step in stops:
+            state = {"step": step} | sampled_elbos(model)
+            if hasattr(estimator, "log_tau"):
+                state["temperature"] = estimator.log_tau.exp().item()
+            found = beside_rloo(model, estimator, blocks[step == stops[-1]], seed)
+            rows += [state | row for row in found]
+    return rows
+
+
+def study(name, make_estimator, steps, trains=False):
+    stops = run.size(quick=[2], full=[n for n in (250, 500, 1000, 2000, 4000) if n <= steps])
+    blocks = run.size(quick=(2, 2), full=(3, 12))
+    function = functools.partial(from_the_checkpoint, make_estimator, stops, blocks)
+    return pb.runs.sweep(function, [{"trains": trains, "seed": 0}], name=name)
+
+
+BATCHES = run.size(quick=2, full=10)  # in a block
+in_logits = functools.partial(AuthorsRELAX, trained.latents, "logits")
+in_weights = functools.partial(AuthorsRELAX, trained.latents, "weights")
+versions = {
+    "the package's": study("relax-package", estimators.RELAX, 2000),
+    "authors', tuned in the logits": study("relax-logits", in_logits, 2000),
+    "authors'": study("relax-weights", in_weights, 4000),
+    "authors', training the model": study("relax-trains", in_weights, 4000, trains=True),
+}
+rodeo_last = study("rodeo-last", functools.partial(estimators.RODEO, 3), 1000)
+
+
+def at_the_end(rows):
+    return rows[rows["step"] == rows["step"].max()]
+
 
 # %% tags=["hide-input"]
-before = probes[(probes["step"] == STOPS[-1]) & ~probes["longer"]]
-cells = {
-    f"{name}, K = {K}": {
-        "before": with_interval(*geometric(ratios(before, K, name))),
-        "after": with_interval(*geometric(ratios(end, K, name))),
-    }
-    for K, name in [(2, "RODEO"), (3, "RODEO"), (3, "RELAX")]
-}
-title = "Variance in the weights over RLOO's, before and after the longer adaptation"
-report.table(pd.DataFrame(cells).T, title=title)
+split = at_the_end(versions["the package's"]).replace("learned", "RELAX")
+split = split.groupby("estimator").mean(numeric_only=True)
+fig, axes = report.figure(1, 2, height=2.3, sharey=True)
+for ax, title, where in zip(axes, ["logits", "weights"], ["logits", "batch fixed"], strict=True):
+    parts = split / split.loc["RLOO", where]
+    ax.barh(parts.index, parts[where], color="0.8", label="inactive bits")
+    ax.barh(parts.index, parts[f"{where}, active"], color="0.25", label="active bits")
+    ax.set(title=f"in the {title}", xlabel="variance over RLOO's")
+fig.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=2, reverse=True)
+report.glue_figure("vae-split", fig)
+
+# %% [markdown]
+# ```{glue:figure} vae-split
+# :name: fig-vae-split
+# :alt: Two panels of stacked bars. In the logits RLOO's bar is the longer, and nearly all from inactive bits. In the weights RELAX's bar is the longer, and nearly all from active bits.
+#
+# Where the noise comes from, at the last checkpoint, for a fixed batch and three passes through the decoder.
+# ```
 
 # %% [markdown] tags=["finding"]
-# RODEO gains nothing more, so it had adapted. **RELAX is our one disagreement with the authors**: it still has
-# {glue:text}`relax-published` times their variance, and may still be improving. So trust the direction of its
-# comparison with RODEO, which is theirs too, and not the size. Our guess is that the cause is ours: the package's RELAX
-# sees only the logits and learns to lower their variance, whereas the authors' lowers that of the weights. A million
-# steps of training with each kind would tell, at {glue:text}`vae-cost-one-relax` hours apiece.
+# Only {glue:text}`vae-active` of the 200 bits are active, but their gain is about {glue:text}`vae-gain` times the others'. They make {glue:text}`vae-active-logits` of RLOO's variance in the logits, and
+# {glue:text}`vae-active-weights` of it in the weights. The package's RELAX sees only the logits, so it learns to quiet the many bits that hardly matter. In the logits it has just {glue:text}`relax-logits` of RLOO's variance,
+# the least of all the estimators. In the weights it has {glue:text}`relax-weights` times RLOO's.
+
+# %% [markdown]
+# The authors' RELAX descends on the variance *in the weights* instead. Its network also reads other inputs, and it trains the model on which it is measured. Which of these differences matters? We rebuild their version, start it
+# afresh at the last checkpoint, and change one thing at a time ({numref}`fig-vae-versions`).
+
+# %% tags=["hide-input"]
+fig, ax = report.figure(height=3.6)
+ax.axhline(1, color=report.COLORS["RLOO"], linewidth=1)
+styles = [("RELAX", "v:"), ("REBAR", "s:"), ("RELAX", "o-"), ("REINFORCE", "D-")]
+for (label, rows), (color, style) in zip(versions.items(), styles, strict=True):
+    found = {step: geometric(ratios(part, 3, "learned")) for step, part in rows.groupby("step")}
+    line = {"label": label, "marker": style[0], "linestyle": style[1:]}
+    report.band(ax, [*found], *np.array([*found.values()]).T, color, **line)
+ax.set(xlabel="steps of adaptation", ylabel="variance over RLOO's", ylim=(0, None))
+fig.legend(loc="outside upper center", ncols=2)
+report.glue_figure("vae-versions", fig)
+
+# %% [markdown]
+# ```{glue:figure} vae-versions
+# :name: fig-vae-versions
+# :alt: The variance of four versions of RELAX, relative to RLOO's, against the steps of adaptation. The two that are tuned in the weights end far lower than the two that are tuned in the logits.
+#
+# Four versions of RELAX, all measured in the weights, with 95% intervals. The dotted ones are tuned in the logits, and the solid ones in the weights.
+# ```
+
+# %% [markdown] tags=["finding"]
+# **What matters is which variance RELAX is told to lower.** Tuned in the weights, it ends at {glue:text}`relax-authors` times the published variance, where the package's has {glue:text}`relax-published` times. It gets there by raising
+# its temperature, and accepts more noise in the inactive bits. The same network tuned in the logits is as noisy as the package's. Letting RELAX train the model changes little in these 4,000 steps.
+#
+# Against the authors' RELAX, RODEO has {glue:text}`rodeo-over-relax` of the variance, where they report 0.62. So its lead is reproduced; the wider gap in {numref}`fig-vae-curves` comes from the package's tuning. The lesson is wider than RELAX: a learned control variate lowers the variance that it is given, and no other.
 
 # %% [markdown]
 # (vae-learning)=
 # ## Does less variance mean more learning?
 #
-# Low variance is only a means; what we want is a better model. So now RLOO, DisARM, Double CV and RODEO each train a model of their own, with two samples, for 30,000 steps.
-# RODEO has no fast step, and takes the package's own, which rounds less. To see whether that favours it, we also train RLOO that way.
+# Low variance is only a means; what we want is a better model. So now RLOO, DisARM, Double CV and RODEO each train a model of their own, with two samples. We take three seeds, and 30,000 steps where the authors take a million.
 #
-# The differences between them are small beside the ELBO's rise during training. To see them we *pair* the runs: those of one seed start from the same weights and see the
-# same batches, and we subtract RLOO's ELBO seed by seed. Every 1,000 steps we evaluate it on 2,000 training
-# images, since their ELBO is what the estimators optimise, and on 2,000 held-out ones. A run's final ELBO
-# is the mean over its last 6,000 steps.
+# The differences are small beside the ELBO's rise during training. To see them we *pair* the runs: those of one seed start from the same weights and see the
+# same batches, and we subtract RLOO's ELBO seed by seed ({numref}`fig-vae-gains`).
 
 # %% tags=["hide-cell"]
-EVERY = run.size(quick=2, full=1000, paper=20_000)
-USE_FAST = run.profile != "paper"
+EVERY, USE_FAST = run.size(quick=2, full=1000), True
+FAST = ["RLOO", "DisARM", "Double CV"]
 
 
 def plain_training(model, estimator, data, seed):
@@ -688,129 +938,67 @@ def plain_rloo(steps, seed):
     return rows
 
 
-def entries(name):
-    steps = run.size(quick=4, full=30_000, paper=1_000_000)
-    problems = run.size(
-        quick=[("mnist", "bernoulli", 2), ("mnist", "gaussian", 3)],
-        full=[("mnist", "bernoulli", 2)],
-        paper=[(d, lik, K) for d in DATA for lik in ("bernoulli", "gaussian") for K in GROUPS],
-    )
+def entries(problems, names, steps):
     return [
         {"data": data, "likelihood": likelihood, "K": K, "name": name, "steps": steps}
         for data, likelihood, K in problems
-        if name in GROUPS[K]
+        for name in GROUPS[K]
+        if name in names
     ]
 
 
-seeds = range(seed, seed + run.size(quick=2, full=3, paper=5))
+MAIN, steps = ("mnist", "bernoulli", 2), run.size(quick=4, full=30_000)
+problems = run.size(quick=[MAIN, ("mnist", "gaussian", 3)], full=[MAIN])
+seeds = range(run.size(quick=2, full=3))
 races = pd.concat(
-    pb.runs.sweep(race, entries(name), seeds=seeds, name=name.lower().replace(" ", "-"))
-    for name in run.size(quick=GROUPS[2], full=GROUPS[2], paper=ESTIMATORS)
+    pb.runs.sweep(
+        race, entries(problems, [name], steps), seeds=seeds, name=name.lower().replace(" ", "-")
+    )
+    for name in GROUPS[2]
 )
-CONTROL, grid = "RLOO, the package's step", {"steps": [run.size(quick=4, full=30_000)]}
-control = pb.runs.sweep(plain_rloo, grid, seeds=seeds, name="rloo-plain")
-control = control.assign(data="mnist", likelihood="bernoulli", K=2, name=CONTROL)
-races = pd.concat([races, control])
+CONTROL = "RLOO, the package's step"
+control = pb.runs.sweep(plain_rloo, {"steps": [steps]}, seeds=seeds, name="rloo-plain")
+races = pd.concat([races, control.assign(data="mnist", likelihood="bernoulli", K=2, name=CONTROL)])
 
 # %% tags=["hide-input"]
 PROBLEM, PARTS = ["data", "likelihood", "K"], ["training", "held-out"]
-curves = races.dropna(subset="step").pivot(
-    index=[*PROBLEM, "seed", "step"], columns="name", values=PARTS
-)
+races = races.set_index(PROBLEM).sort_index().loc[MAIN]
+curves = races.dropna(subset="step").pivot(index=["seed", "step"], columns="name", values=PARTS)
 fig, axes = report.figure(1, 2, height=3.4, sharey=True)
 for ax, part in zip(axes, PARTS, strict=True):
-    elbo = curves[part].sort_index().loc["mnist", "bernoulli", 2].dropna(axis=1, how="all")
     ax.axhline(0, color=report.COLORS["RLOO"], linewidth=1)
-    for name in elbo.columns.intersection(ESTIMATORS).drop("RLOO"):
-        gain = (elbo[name] - elbo["RLOO"]).dropna().unstack("seed")
-        bounds = (np.array(gain.agg(how, axis=1)) for how in ("mean", "min", "max"))
-        style = {"marker": MARKERS[name], "markersize": 4, "markevery": 4}
-        report.band(ax, np.array(gain.index), *bounds, name, **style)
+    for name in GROUPS[2][1:]:
+        gain = (curves[part][name] - curves[part]["RLOO"]).unstack("seed")
+        gain = gain.groupby(np.arange(len(gain)) // 3).mean().set_axis(gain.index[1::3])
+        bounds = np.array([report.confidence_interval(row) for row in gain.to_numpy()]).T
+        report.band(ax, np.array(gain.index), *bounds, name, marker=MARKERS[name], markersize=4)
     ax.set(title=f"{part} images", xlabel="training step")
-    ax.locator_params(axis="x", nbins=4)
+    ax.locator_params(axis="x", nbins=3)
 axes[0].set(ylabel="ELBO less RLOO's (nats)")
-fig.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
+fig.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
 report.glue_figure("vae-gains", fig)
 
 # %% [markdown]
 # ```{glue:figure} vae-gains
 # :name: fig-vae-gains
-# :alt: Two panels, for training and held-out images, of each estimator's ELBO less RLOO's against the training step.
+# :alt: Two panels, for training and held-out images, of each estimator's ELBO less RLOO's against the training step. All three lie above zero, with RODEO highest and Double CV lowest.
 #
-# The gain over RLOO with two samples. Lines are means over three seeds, and bands their range. Higher is
-# better.
+# The lead over RLOO, in stretches of 3,000 steps, with 95% intervals over the seeds. Higher is better.
 # ```
 
-
-# %% tags=["hide-input"]
-def final_gains(name, over="RLOO", part="training"):
-    """By problem, a number a seed: the mean over the last fifth of the steps that both took."""
-    gain = (curves[part][name] - curves[part][over]).dropna()
-    steps = gain.index.get_level_values("step")
-    means = gain[steps > 0.8 * steps.max()].groupby([*PROBLEM, "seed"]).mean()
-    return {problem: np.array(values) for problem, values in means.groupby(PROBLEM)}
-
-
-cells = {}
-for name in curves["training"].columns.drop("RLOO"):
-    for part in PARTS:
-        for (data, likelihood, K), gains in final_gains(name, part=part).items():
-            label = name if run.profile == "full" else f"{name}, {data}, {likelihood}, K = {K}"
-            cells.setdefault(label, {})[part] = with_interval(*report.confidence_interval(gains))
-title = "Final ELBO less RLOO's, in nats, with 95% intervals over the seeds (higher is better)"
-report.table(pd.DataFrame(cells).T, title=title)
-
-# %% [markdown]
-# The authors compare ELBOs after a million steps. We ask the same questions at the length that we have, so these three claims are ours.
-
-# %% tags=["hide-input"]
-MAIN = "mnist", "bernoulli", 2
-learns = {
-    (name, over): report.claim(
-        run,
-        "vae-learning",
-        f"After 30,000 steps, a binary VAE has a better ELBO with {name} than with {over}.",
-        source="book",
-        measure="gain in the ELBO, in nats an image",
-        values={f"{p} images": final_gains(name, over, p)[MAIN] for p in PARTS},
-        above=0,
-    )
-    for name, over in [("Double CV", "RLOO"), ("Double CV", "DisARM"), ("RODEO", "Double CV")]
-}
-
 # %% [markdown] tags=["finding"]
-# **All three estimators with less variance train a better model than RLOO does, and RODEO the best.** On the training images Double CV ends {glue:text}`double-gain` nats ahead of RLOO, DisARM
-# {glue:text}`disarm-gain` and RODEO {glue:text}`rodeo-gain`. Rounding does not explain RODEO's lead: with the package's step RLOO gains only {glue:text}`control-gain`, which may be chance.
+# **All three train a better model than RLOO does, and RODEO the best.** On the training images Double CV ends {glue:text}`double-gain` nats ahead of RLOO, DisARM
+# {glue:text}`disarm-gain` and RODEO {glue:text}`rodeo-gain`.
 #
-# **But Double CV has not caught up with DisARM.** DisARM is well ahead for the first 10,000 steps, when it also has the lower variance. Its lead then shrinks, yet is still there at the end, in all three seeds. On
-# the held-out images it is {glue:text}`disarm-lead` nats, and its interval excludes zero; on the training images the interval does not.
-# This need not contradict the authors, since these runs show early training only. The long run gains another {glue:text}`vae-still` nats after this point.
-
-# %% [markdown]
-# ### Does it matter who trained the model?
-#
-# Our long run was trained with RLOO, whereas the authors measure each estimator on the model that it
-# trained. The short runs let us try both ways: the entries whose row and column name the same estimator are their way, and the first row is ours.
-
-# %% tags=["hide-input"]
-ends = races.dropna(subset="block").set_index(PROBLEM).sort_index().loc[MAIN]
-by_model = 100 * ends.pivot_table("weights", ["name", "seed"], "estimator")
-by_model = by_model.loc[GROUPS[2], FAST]
-cells = by_model.groupby("name", sort=False).agg(report.mean_and_error)
-cells = cells.rename(index="trained with {}".format).rename_axis(index=None, columns=None)
-report.table(cells, title="Variance in the weights × 100 at the end, ± its standard error")
-
-# %% [markdown] tags=["finding"]
-# The variance depends more on the estimator that is measured, across a row, than on the one that trained the
-# model, down a column. So at this stage one model can stand in for all. We have not checked that after a million
-# steps, or for a model trained with RELAX.
+# Double CV has not caught up with DisARM, which had the lower variance early on. That need not contradict the authors, who rank Double CV higher: after this point the ELBO has another {glue:text}`vae-still` nats to rise.
+# The order after a million steps is undecided at this size.
 
 # %% [markdown]
 # (vae-cost)=
 # ## What a step costs
 #
-# Equal passes through the decoder do not mean equal time, since a control variate has to be computed too. We time `training_step`, in float32 on one CPU thread. The estimators take turns, so that a busy moment
-# slows them all.
+# Equal passes through the decoder do not mean equal time, since a control variate has to be computed too. A slower step has to earn its time, which RLOO could spend on more steps. So we time `training_step` on one CPU thread, and
+# compare the ELBOs again with each estimator stopped when it has used as much time as RLOO had.
 
 
 # %% tags=["hide-cell"]
@@ -840,131 +1028,41 @@ def timing(seed):
 
 
 times = pb.runs.sweep(timing, [{"seed": seed}], name="step-times", timings=["seconds"])
-# %% tags=["hide-input", "nbval-ignore-output"]
-seconds = times.pivot(index="turn", columns=["K", "name"], values="seconds")
-cost = seconds.div(seconds[2, "RLOO"], axis=0)
-cells = {
-    f"{name}, K = {K}": {
-        "milliseconds": f"{1000 * seconds[K, name].mean():.1f}",
-        "over RLOO's": with_interval(*geometric(cost[K, name])),
-    }
-    for K, name in seconds
-}
-report.table(pd.DataFrame(cells).T, title="Time of a training step, with 95% intervals")
-
-# %% [markdown]
-# The talk calls Double CV's gradients free: its step takes 1.03 times as long as RLOO's. We allow up to 1.1.
-
-# %% tags=["hide-input", "nbval-ignore-output"]
-_ = report.claim(
-    run,
-    "vae-cost",
-    "A binary VAE's training step takes at most a tenth longer with Double CV than with RLOO.",
-    source="talk",
-    measure="time over RLOO's",
-    values={"two samples, on one CPU thread": cost[2, "Double CV"]},
-    below=1.1,
-    log=True,
-)
-
-# %% [markdown] tags=["finding"]
-# Here it takes {glue:text}`double-cost` times RLOO's, which is too near our limit to call. This ratio depends on the
-# machine and its load: the {doc}`benchmark <../reference/benchmarks>` measures it too.
-
-# %% [markdown]
-# A slower step has to earn its time, since RLOO could use that time for more steps. So we compare the ELBOs again, and stop each estimator when it has used as much time as RLOO had,
-# at the costs above.
 
 
 # %% tags=["hide-input", "nbval-ignore-output"]
-def gain_at_equal_time(name):
-    """For each seed, over the last fifth of RLOO's steps."""
+def with_interval(mean, low, high, spec=".2f"):
+    return f"{mean:{spec}} ({low:{spec}} to {high:{spec}})".replace("-", "−")
+
+
+def gain_of(name, over="RLOO", part="training", cost=1):
+    """For each seed, over the last fifth of the steps. At a higher `cost` it takes fewer."""
     found = []
-    for _, elbo in curves["training"].sort_index().loc[MAIN].groupby("seed"):
+    for _, elbo in curves[part].groupby("seed"):
         steps = elbo.index.get_level_values("step")
         late = steps > 0.8 * steps.max()
-        reached = np.interp(steps[late] / geometric(cost[2, name])[0], steps, elbo[name])
-        found.append((reached - elbo["RLOO"][late]).mean())
-    return report.confidence_interval(found)
+        found.append((np.interp(steps[late] / cost, steps, elbo[name]) - elbo[over][late]).mean())
+    return np.array(found)
 
 
-equal_time = {name: gain_at_equal_time(name) for name in GROUPS[2][1:]}
-cells = {name: {"gain": with_interval(*gain)} for name, gain in equal_time.items()}
-title = "Training ELBO less RLOO's at equal time, in nats, with 95% intervals (higher is better)"
+seconds = times.pivot(index="turn", columns=["K", "name"], values="seconds")
+cost = seconds.div(seconds[2, "RLOO"], axis=0)
+equal_time = {name: gain_of(name, cost=geometric(cost[2, name])[0]) for name in GROUPS[2][1:]}
+cells = {
+    name: {
+        "time over RLOO's": geometric(cost[2, name])[0],
+        "lead at equal time": with_interval(*report.confidence_interval(gains), ".1f"),
+    }
+    for name, gains in equal_time.items()
+}
+title = "A step's time, and the training ELBO less RLOO's in nats, with its 95% interval"
 report.table(pd.DataFrame(cells).T, title=title)
 
 # %% [markdown] tags=["finding"]
-# DisARM costs almost nothing, and keeps its gain. Double CV's shrinks to {glue:text}`double-equal-time` nats, which three seeds cannot tell from none. RODEO's slower steps use up its
-# whole gain, and leave it at {glue:text}`rodeo-equal-time`. So this early in training, on a CPU, DisARM is the best buy.
-
-# %% tags=["hide-cell", "nbval-ignore-output"]
-hours = seconds.mean() * 1_000_000 / 3600  # for one run of the authors' length
-# With three samples, the cheap estimators are taken to cost half as much again.
-one_problem = 5 * (hours.sum() + 1.5 * hours[2][FAST].sum())
-report.glue("vae-rounding", rounding, ".0%")
-report.glue("vae-cost-all", 6 * one_problem / 24, ".0f")
-report.glue("vae-cost-two", 5 * hours[2].sum(), ".0f")
-report.glue("vae-cost-relax", 5 * hours[3].sum(), ".0f")
-report.glue("vae-cost-one-relax", hours[3, "RELAX"], ".0f")
-report.glue("vae-cost-others", 5 * hours[2, "RLOO"], ".0f")
-report.glue("double-cost", geometric(cost[2, "Double CV"])[0], ".2f")
-report.glue("rodeo-cost", geometric(cost[2, "RODEO"])[0], ".1f")
-report.glue("rodeo-equal-time", equal_time["RODEO"][0], ".1f")
-report.glue("double-equal-time", equal_time["Double CV"][0], ".1f")
-if run.profile == "full":
-    assert equal_time["Double CV"][1] < 0 < equal_time["DisARM"][1]
-    assert run.device.type != "cpu" or equal_time["RODEO"][1] < 0
-
-# %% tags=["hide-cell"]
-for key, name in {"double": "Double CV", "disarm": "DisARM", "rodeo": "RODEO"}.items():
-    report.glue(f"{key}-ratio", geometric(ratios(end, 2, name))[0], ".2f")
-    report.glue(f"{key}-gain", final_gains(name)[MAIN].mean(), ".1f")
-report.glue("control-gain", final_gains(CONTROL)[MAIN].mean(), ".1f")
-report.glue("disarm-lead", final_gains("DisARM", "Double CV", "held-out")[MAIN].mean(), ".1f")
-for where in ("weights", "logits"):
-    report.glue(f"relax-{where}", geometric(ratios(end, 3, "RELAX", where=where))[0], ".2f")
-ours = {key: geometric(100 * by_block(end)[key])[0] / value for key, value in PUBLISHED.items()}
-report.glue("relax-published", ours.pop((3, "RELAX")), ".1f")
-report.glue("vae-agreement", np.ceil(100 * max(abs(v - 1) for v in ours.values())) / 100, ".0%")
-relax = end[end["estimator"] == "RELAX"].mean(numeric_only=True)
-report.glue("relax-batch", 1 - relax["batch fixed"] / relax["weights"], ".0%")
-report.glue("relax-correlation", abs(relax["uncorrelated"] / relax["batch fixed"] - 1), ".0%")
-report.glue("vae-mean-share", (1 - end["weights"] / end["mean square"]).mean(), ".0%")
-still = stops["training"].iloc[-1] - np.interp(30_000, STOPS, stops["training"])
-report.glue("vae-still", still, ".0f")
-if run.profile == "full":
-    assert verdicts == {"holds"} and ratios(end, 3, "RELAX").min() > 1
-    for pair in [(2, "Double CV", "DisARM"), (3, "RODEO", "RELAX")]:
-        assert (path(*pair)[0, :4] > 1).all() and (path(*pair)[0, 5:] < 1).all()
-    _, low, high = geometric(ratios(end, 2, "Double CV", "DisARM", "logits"))
-    assert low < 1 < high and by_block(end, "logits")[3].mean().idxmin() == "RELAX"
-    assert abs(relax["uncorrelated"] / relax["weights"] - 1) < 0.1
-    for K in GROUPS:
-        _, low, high = geometric(ratios(before, K, "RODEO"))
-        assert low < geometric(ratios(end, K, "RODEO"))[0] < high
-    assert list(learns.values()) == ["holds", "does not hold", "holds"]
-    assert final_gains("RODEO", "DisARM")[MAIN].min() > final_gains(CONTROL)[MAIN].mean()
-    assert report.confidence_interval(final_gains(CONTROL)[MAIN])[1] < 0
-    assert final_gains("Double CV", "DisARM")[MAIN].max() < 0
-    assert final_gains("DisARM")[MAIN].min() > 0
-    means = by_model.groupby("name").mean()
-    assert np.ptp(means.mean(axis=1)) < np.ptp(means.mean())
+# DisARM costs nothing more, and keeps its lead. Double CV's shrinks until three seeds cannot tell it from none. (The talk calls its gradients free; we allow a tenth more time, and it lies too near that limit to call.)
+# RODEO's slower steps use up its whole lead. So this early in training, on a CPU, DisARM is the best buy.
 
 # %% [markdown]
-# (vae-open)=
-# ## What these runs leave open
-#
-# The questions below need more training. The costs are for one CPU thread, at the times above.
-# The `paper` profile has the authors' runs, which cover them all, and has never been run.
-#
-# | The claim | The run that would settle it | Hours |
-# |---|---|---|
-# | With $K = 2$, RODEO ends with the best ELBO, then Double CV | A million steps with each of the four, five seeds | {glue:text}`vae-cost-two` |
-# | With $K = 3$, RODEO ends with a better ELBO than RELAX | The same for these two | {glue:text}`vae-cost-relax` |
-# | RODEO varies least on Fashion-MNIST and Omniglot too, and with Gaussian likelihoods | Our long run on each of these five problems | {glue:text}`vae-cost-others` |
-#
-# Our Omniglot is the original background set, shrunk to 28 × 28, and not the authors' split.
-#
 # (choosing)=
 # ## Which estimator?
 
@@ -974,26 +1072,43 @@ if run.profile == "full":
 # | There are few states, up to some thousands | `Exact` |
 # | $f$ has no gradient in $x$, or training is short | `DisARM` for bits, and `RLOO` for classes |
 # | $f$ is a network and training is long; or $f$ is nearly linear, as in {ref}`the quadratic problem <quadratic>` | `DoubleCV` |
-# | You want the least variance from two samples, and can pay for it (here, {glue:text}`rodeo-cost` times RLOO's time) | `RODEO` |
+# | You want the least variance from two samples, and can pay for it | `RODEO` |
 # | $f$ makes sense between 0 and 1, and training is short | Try `RELAX` too |
 #
-# The advice for long training rests on variances, and not on ELBOs. The order depends on the problem, and on the stage of training.
-# {func}`~pbnn_core.estimators.gradient_variance` measures the variance in the logits on yours. If a network
-# computes the logits, check its weights too, as this chapter's `variances` does.
+# The advice for long training rests on variances, and not on ELBOs. The order depends on the problem and on the stage of training.
+# {func}`~pbnn_core.estimators.gradient_variance` measures the variance in the logits on yours. If a network computes the logits, measure it in that network's weights too.
 
 # %% [markdown]
 # ## Exercises
 #
-# **1.** The model's method `log_ratio` computes $f$. It writes $\log q$ as $x \cdot \eta - \sum_i \log(1 + e^{\eta_i})$. Why not call
-# `Bernoulli.log_prob`?
+# **1.** RLOO was our control throughout. How much does even its baseline matter? Train a small VAE, with 20 bits, for 800 steps: once with RLOO, and once with plain REINFORCE and as many samples.
+
+# %% tags=["solution"]
+final = {}
+for estimator in (estimators.RLOO(2), estimators.Reinforce(2)):
+    model = pb.BinaryVAE(784, latents=20, hidden=[50], seed=seed).to(run.device)
+    step = training_step(model, estimator, torch.optim.Adam(model.parameters()))
+    rng = np.random.default_rng(seed)
+    for _ in range(run.size(quick=3, full=800)):
+        step(real(draw_batch(rng)))
+    final[type(estimator).__name__] = sampled_elbos(model)["held-out"]
+print({name: round(value) for name, value in final.items()})
+if run.gives_verdicts:
+    assert final["RLOO"] > final["Reinforce"] + 10
+
+# %% [markdown] tags=["solution", "finding"]
+# It is worth more than ten nats, far more than any refinement in this chapter. Without it, every score is multiplied by an $f$ in the hundreds.
+
+# %% [markdown]
+# **2.** Two estimators each have variance 1 in every one of $d$ logits. The first one's errors are independent,
+# and the second makes the same error in every logit. For one weight, so that each $J_i$ is a number, compare their variances by {eq}`vae-weight-variance`.
 #
 # ```{dropdown} Solution
-# Double CV and RODEO differentiate $f$ in $x$, and the mean-field form and RELAX call it between 0 and
-# 1, where torch's validation refuses. This form is linear in $x$, so its gradient is exactly the effect
-# of a flip.
+# They are $\sum_i J_i^2$ and $(\sum_i J_i)^2$. If the $J_i$ are all equal, the second is $d$ times the first.
+# If they sum to zero, it vanishes. The variance in the logits cannot tell these cases apart.
 # ```
 #
-# **2.** Add a second layer of bits, whose logits depend on the first. How do you call the estimators?
+# **3.** Add a second layer of bits, whose logits depend on the first. How do you call the estimators?
 #
 # ````{dropdown} Solution
 # Nest them, with an instance for each layer. The inner call sees the outer samples as a batch.
@@ -1006,20 +1121,321 @@ if run.profile == "full":
 # ```
 # ````
 #
-# **3.** Two estimators each have variance 1 in every one of $d$ logits. The first one's errors are independent,
-# and the second makes the same error in every logit. Compare their variances in $w \cdot G$.
-#
-# ```{dropdown} Solution
-# They are $\sum_i w_i^2$ and $(\sum_i w_i)^2$. If the weights are all equal, the second is $d$ times the first.
-# If they sum to zero, it vanishes. The variance in the logits cannot tell these cases apart.
-# ```
-#
 # ## Further reading
 #
 # {cite:t}`kingma2014` introduce the VAE, with continuous codes and pathwise gradients. The experiments that we follow are in {cite:t}`titsias2022` and {cite:t}`shi2022`.
 # The authors' repositories hold the commands for all their runs: {cite:t}`double_cv_code` for Double CV, and
 # {cite:t}`rodeo_code` for RODEO. The second also has VAEs with several layers of bits, as in exercise 2.
+
+# %% [markdown] tags=["appendix"]
+# ## Full results
 #
+# (vae-settings)=
+# ### Settings
+#
+# | What | How |
+# |---|---|
+# | Data | MNIST's first 50,000 images; its test images are held out. Each pixel is redrawn as black or white at every use, with its grey level as the probability |
+# | Training | Adam at a rate of 0.001. Two runs of a million steps with RLOO, from the same weights but on other batches |
+# | The first run | Eight checkpoints, for {numref}`fig-vae-curves`. At each, the control variates adapt for 200 steps from where they were, and are measured on 6 blocks of 10 batches. At the last they adapt for 2,000 more, and are measured on 40 blocks |
+# | The second run | {numref}`fig-vae-million`, and the study of RELAX, on 3 blocks and at the end on 12. Its weights after 100,000 and 1,000,000 steps are stored in float16, in `million-steps.npz` |
+# | Intervals of variances | From ratios block by block, on a log scale. They cover the noise of the measurement, and not the difference between trained models |
+# | Short runs | Evaluated every 1,000 steps on 2,000 training and 2,000 held-out images. A final ELBO is the mean over the last 6,000 steps |
+#
+# The runs with RLOO, DisARM and Double CV replace `training_step` by a step that is written by hand and compiled, with matrix products in bfloat16, a format of 8 significant bits. Where that
+# cannot be compiled it takes float32. In float64 its gradients are the package's; in this run's format they start within {glue:text}`vae-rounding` of their length from them. The package makes every measurement, in float32.
+# None of this has run on a real GPU.
+
+
+# %% tags=["hide-cell", "nbval-ignore-output"]
+def gradient_errors(name, step):
+    """How far the fast step's gradients are from the package's, with the same samples."""
+    model, estimator, rng = new_model(seed), ESTIMATORS[name](2), np.random.default_rng(seed)
+    networks = with_state(model.encoder), with_state(model.decoder)
+    for repeat in range(3):  # at a rate of 0, Adam's first moment just averages the gradients
+        y = draw_batch(rng)
+        torch.manual_seed(repeat)
+        (-0.1 * 0.9 ** (2 - repeat) * model.elbo(real(y), estimator).sum()).backward()
+        torch.manual_seed(repeat)
+        noise = torch.rand(1 if name == "DisARM" else 2, BATCH, model.latents, device=DEVICE)
+        step(networks, y, noise)
+    for part, network in zip((model.encoder, model.decoder), networks, strict=True):
+        wanted = parameters_to_vector(p.grad for p in part.parameters())
+        found = parameters_to_vector(first for _, _, first, _ in network)
+        yield ((found - wanted).norm() / wanted.norm()).item()
+
+
+def first_step(name):
+    moments = torch.zeros(3, device=DEVICE)
+    return lambda networks, y, noise: fast_step(name, *networks, moments, y, noise, 0)
+
+
+def second_step(networks, y, noise):
+    formula_step(rloo_formula, {}, *networks, y, noise, 0)
+
+
+errors = [error for name in FAST for error in gradient_errors(name, first_step(name))]
+rounding = max(*errors, *gradient_errors("RLOO", second_step))
+report.glue("vae-rounding", rounding, ".0%")
+assert rounding < {torch.float64: 1e-10, torch.float32: 0.01, torch.bfloat16: 0.15}[LOW]
+
+# %% [markdown]
+# (vae-published)=
+# ### Variances beside the published ones
+#
+# We read the authors' numbers from their figure, to within about 3% {cite:p}`rodeo_code`. They are running averages during training, so they also count the true gradient's change
+# from step to step. Counting all of the true gradient as noise would add about {glue:text}`vae-mean-share` to ours. RELAX is the package's.
+
+# %% tags=["hide-input"]
+PUBLISHED = {
+    (2, "DisARM"): 1.37,
+    (2, "Double CV"): 1.32,
+    (2, "RODEO"): 1.07,
+    (3, "ARMS"): 0.78,
+    (3, "Double CV"): 0.74,
+    (3, "RODEO"): 0.68,
+    (3, "RELAX"): 1.09,
+}
+
+
+cells = {
+    f"{name}, K = {K}": {
+        "weights × 100": with_interval(*geometric(100 * by_block(end)[K, name])),
+        "published": PUBLISHED.get((K, name), "–"),
+        "logits": with_interval(*geometric(by_block(end, "logits")[K, name])),
+    }
+    for K in GROUPS
+    for name in GROUPS[K]
+}
+report.table(pd.DataFrame(cells).T, title="Gradient variance at the last step, with 95% intervals")
+report.glue_figure("vae-logits", draw_paths("logits", {2: [0.3, 0.5, 0.7, 1], 3: [0.25, 0.5, 1]}))
+
+# %% [markdown]
+# ```{glue:figure} vae-logits
+# :name: fig-vae-logits
+# :alt: Two panels of variance in the logits relative to RLOO against the training step. RODEO is lowest with two samples, and RELAX with three.
+#
+# As {numref}`fig-vae-curves`, but in the logits. Here Double CV only draws level with DisARM.
+# ```
+#
+# The next table checks the approximation in {eq}`vae-weight-variance`, by giving each logit's error a random sign, which removes all correlation. It also shows what the 2,000 further steps of adaptation changed.
+
+# %% tags=["hide-input"]
+before = probes[(probes["step"] == STOPS[-1]) & ~probes["longer"]]
+means = end.groupby(["samples", "estimator"]).mean(numeric_only=True)
+cells = {
+    f"{name}, K = {K}": {
+        "before": with_interval(*geometric(ratios(before, K, name))),
+        "after": with_interval(*geometric(ratios(end, K, name))),
+        "batch fixed": means["batch fixed"][K, name] / means["weights"][K, "RLOO"],
+        "and uncorrelated": means["uncorrelated"][K, name] / means["weights"][K, "RLOO"],
+    }
+    for K, name in [(2, "RODEO"), (3, "RODEO"), (3, "RELAX")]
+}
+report.table(pd.DataFrame(cells).T, title="Variance in the weights at the last step, over RLOO's")
+
+# %% [markdown]
+# (vae-versions)=
+# ### The versions of RELAX
+#
+# The authors' network reads the image and the noisy logits, where the package's reads the relaxed sample and the probabilities. Their Adam has a first decay of 0.999, they do not centre or scale $f$, and they
+# differentiate the relaxed $\log q$ in its logits. We follow their code in all of this {cite:p}`rodeo_code`. Their control variate adapts for a million steps, and ours for a few thousand, after which its temperature $\tau$ is still rising. The last row is RODEO with three samples, on the same checkpoint and images.
+
+# %% tags=["hide-input"]
+finals = {label: at_the_end(rows) for label, rows in (versions | {"RODEO": rodeo_last}).items()}
+cells = {
+    label: {
+        "steps": rows["step"].max(),
+        "weights × 100": with_interval(*geometric(100 * by_block(rows)[3, "learned"])),
+        "RLOO's": geometric(100 * by_block(rows)[3, "RLOO"])[0],
+        "logits": geometric(by_block(rows, "logits")[3, "learned"])[0],
+        "τ": rows["temperature"].mean() if "temperature" in rows else "–",
+        "ELBO": f"−{-rows['training'].mean():.1f}",
+    }
+    for label, rows in finals.items()
+}
+report.table(pd.DataFrame(cells).T, title="Variance after adapting at the stored checkpoint")
+
+# %% [markdown]
+# (vae-short-runs)=
+# ### The short runs
+#
+# RODEO takes the package's own step, which rounds less than the compiled one. The last row shows what that alone is worth.
+
+# %% tags=["hide-input"]
+cells = {
+    name: {p: with_interval(*report.confidence_interval(gain_of(name, part=p))) for p in PARTS}
+    for name in [*GROUPS[2][1:], CONTROL]
+}
+title = "Final ELBO less RLOO's, in nats, with 95% intervals over the seeds (higher is better)"
+report.table(pd.DataFrame(cells).T, title=title)
+
+# %% [markdown]
+# Can a model that RLOO trained stand in for the others? Below, the variance depends more on the estimator that is measured, across a row, than on the one that trained the model, down a column.
+
+# %% tags=["hide-input"]
+by_model = 100 * races.dropna(subset="block").pivot_table("weights", ["name", "seed"], "estimator")
+by_model = by_model.loc[GROUPS[2], FAST]
+cells = by_model.groupby("name", sort=False).agg(report.mean_and_error)
+cells = cells.rename(index="trained with {}".format).rename_axis(index=None, columns=None)
+report.table(cells, title="Variance in the weights × 100 at the end, ± its standard error")
+
+# %% tags=["hide-input", "nbval-ignore-output"]
+cells = {
+    f"{name}, K = {K}": {
+        "milliseconds": f"{1000 * seconds[K, name].mean():.1f}",
+        "over RLOO's": with_interval(*geometric(cost[K, name])),
+    }
+    for K, name in seconds
+}
+report.table(pd.DataFrame(cells).T, title="Time of a training step, with 95% intervals")
+
+# %% [markdown]
+# (vae-open)=
+# ### What these runs leave open
+#
+# The costs are for one CPU thread, at the times above. The `paper` profile has the authors' runs, which cover both rows, and has never been run.
+#
+# | The claim | The run that would settle it | Hours |
+# |---|---|---|
+# | With $K = 2$, RODEO ends with the best ELBO, then Double CV | A million steps with each of the four, five seeds | {glue:text}`vae-cost-two` |
+# | RODEO is best with $K = 3$, on Fashion-MNIST and Omniglot, and with Gaussian likelihoods | Every estimator on all six problems | {glue:text}`vae-cost-all` |
+#
+# That profile's RELAX is the package's. Its Omniglot is the original background set, shrunk to 28 × 28, and not the authors' split.
+
+# %% tags=["hide-input"]
+if run.profile == "paper":
+    problems = [(d, kind, K) for d in DATA for kind in ("bernoulli", "gaussian") for K in GROUPS]
+    grid = entries(problems, ESTIMATORS, 1_000_000)
+    rows = pb.runs.sweep(race, grid, seeds=range(seed, seed + 5)).query("step > 990000")
+    by_seed = rows.groupby([*PROBLEM, "name", "seed"])[PARTS].mean()
+    cells = by_seed.groupby([*PROBLEM, "name"]).agg(report.mean_and_error)
+    report.table(cells, title="ELBO after a million steps, in nats, ± its standard error")
+
+# %% tags=["hide-cell"]
+COMPARISONS = [
+    ("Double CV", "RLOO", [2, 3]),
+    ("Double CV", "DisARM", [2]),
+    ("Double CV", "ARMS", [3]),
+    ("RODEO", "Double CV", [2, 3]),
+    ("RODEO", "DisARM", [2]),
+    ("RODEO", "ARMS", [3]),
+]
+verdicts = {
+    report.claim(
+        run,
+        "vae-results",
+        f"On a fully trained binary VAE, {name} has less gradient variance than {over}.",
+        source="talk",
+        measure="ratio of variances in the encoder's weights",
+        values={f"{K} decoder passes an image": ratios(end, K, name, over) for K in budgets},
+        below=1,
+        log=True,
+    )
+    for name, over, budgets in COMPARISONS
+}
+learned = {label: by_block(rows)[3, "learned"] for label, rows in finals.items()}
+over_relax = learned["RODEO"] / learned["authors'"]
+over_published = 100 * learned["authors'"] / PUBLISHED[3, "RELAX"]
+verdicts.add(
+    report.claim(
+        run,
+        "vae-relax",
+        "On a fully trained binary VAE, RODEO has less gradient variance than RELAX.",
+        source="talk",
+        measure="ratio of variances in the encoder's weights",
+        values={"RELAX as its authors tune it, 3 decoder passes an image": over_relax},
+        below=1,
+        log=True,
+    )
+)
+report.glue("rodeo-over-relax", geometric(over_relax)[0], ".2f")
+report.glue("relax-authors", geometric(over_published)[0], ".2f")
+if run.profile == "full":  # the published numbers are good to 3%
+    assert 0.85 < geometric(over_published)[0] < 1.15 and 0.5 < geometric(over_relax)[0] < 0.7
+    assert 0.85 < geometric(learned["authors', training the model"] / learned["authors'"])[0] < 1.15
+    at_2000 = {
+        label: geometric(ratios(rows.query("step == 2000"), 3, "learned"))[0]
+        for label, rows in versions.items()
+    }
+    assert 0.8 < at_2000["authors', tuned in the logits"] / at_2000["the package's"] < 1.25
+    assert at_2000["authors'"] < at_2000["authors', tuned in the logits"] / 1.5
+    tuned, untuned = (
+        finals[label].query("estimator == 'learned'")
+        for label in ("authors'", "authors', tuned in the logits")
+    )
+    assert tuned["temperature"].min() > 0.2 and tuned["logits"].mean() > untuned["logits"].mean()
+learns = [
+    report.claim(
+        run,
+        "vae-learning",
+        f"After 30,000 steps, a binary VAE has a better ELBO with {name} than with {over}.",
+        source="book",
+        measure="gain in the ELBO, in nats an image",
+        values={f"{part} images": gain_of(name, over, part) for part in PARTS},
+        above=0,
+    )
+    for name, over in [("Double CV", "RLOO"), ("Double CV", "DisARM"), ("RODEO", "Double CV")]
+]
+
+# %% tags=["hide-cell", "nbval-ignore-output"]
+_ = report.claim(
+    run,
+    "vae-cost",
+    "A binary VAE's training step takes at most a tenth longer with Double CV than with RLOO.",
+    source="talk",
+    measure="time over RLOO's",
+    values={"two samples, on one CPU thread": cost[2, "Double CV"]},
+    below=1.1,
+    log=True,
+)
+hours = seconds.mean() * 1_000_000 / 3600  # for one run of the authors' length
+# With three samples, the cheap estimators are taken to cost half as much again.
+one_problem = 5 * (hours.sum() + 1.5 * hours[2][FAST].sum())
+report.glue("vae-cost-all", 6 * one_problem, ".0f")
+report.glue("vae-cost-two", 5 * hours[2].sum(), ".0f")
+if run.profile == "full":
+    lowest = {name: report.confidence_interval(gains)[1] for name, gains in equal_time.items()}
+    assert lowest["Double CV"] < 0 < lowest["DisARM"]
+    assert run.device.type != "cpu" or lowest["RODEO"] < 0
+
+# %% tags=["hide-cell"]
+for key, name in {"double": "Double CV", "disarm": "DisARM", "rodeo": "RODEO"}.items():
+    report.glue(f"{key}-ratio", geometric(ratios(end, 2, name))[0], ".2f")
+    report.glue(f"{key}-gain", gain_of(name).mean(), ".1f")
+ours = {key: geometric(100 * by_block(end)[key])[0] / value for key, value in PUBLISHED.items()}
+report.glue("relax-published", ours.pop((3, "RELAX")), ".1f")
+report.glue("vae-agreement", np.ceil(100 * max(abs(v - 1) for v in ours.values())) / 100, ".0%")
+report.glue("vae-mean-share", (1 - end["weights"] / end["mean square"]).mean(), ".0%")
+still = million["training"].iloc[-1] - np.interp(30_000, million["step"], million["training"])
+report.glue("vae-still", still, ".0f")
+rloo = split.loc["RLOO"]
+shares = {where: rloo[f"{where}, active"] / rloo[where] for where in ("logits", "batch fixed")}
+gain = shares["batch fixed"] * (1 - shares["logits"])
+gain /= max(shares["logits"] * (1 - shares["batch fixed"]), 1e-30)
+report.glue("vae-active", rloo["active bits"], ".0f")
+report.glue("vae-active-logits", shares["logits"], ".0%")
+report.glue("vae-active-weights", shares["batch fixed"], ".0%")
+report.glue("vae-gain", float(f"{gain:.2g}"), ".0f")
+for key, where in {"logits": "logits", "weights": "batch fixed"}.items():
+    report.glue(f"relax-{key}", split[where]["RELAX"] / rloo[where], ".2g")
+if run.profile == "full":
+    assert verdicts == {"holds"} and ratios(end, 3, "RELAX").min() > 1
+    assert 0.6 < geometric(ratios(end, 2, "RODEO"))[0] < 0.72
+    crossing = path(2, "Double CV", "DisARM")[0]
+    assert (crossing[:4] > 1).all() and (crossing[5:] < 1).all()
+    assert all((path(K, "RODEO", "Double CV")[0] < 1).all() for K in GROUPS)
+    _, low, high = geometric(ratios(end, 2, "Double CV", "DisARM", "logits"))
+    assert low < 1 < high and by_block(end, "logits")[3].mean().idxmin() == "RELAX"
+    assert (means["uncorrelated"] / means["batch fixed"]).between(0.9, 1.1).all()
+    assert shares["logits"] < 0.5 < shares["batch fixed"] and rloo["active bits"] < 100
+    assert learns == ["holds", "does not hold", "holds"]
+    assert gain_of("RODEO", "DisARM").min() > gain_of(CONTROL).mean()
+    assert gain_of("Double CV", "DisARM").max() < 0 < gain_of("DisARM").min()
+    by_trainer = by_model.groupby("name").mean()
+    assert np.ptp(by_trainer.mean(axis=1)) < np.ptp(by_trainer.mean())
+
+# %% [markdown]
 # How this page was made:
 
 # %% tags=["hide-cell", "nbval-ignore-output"]
