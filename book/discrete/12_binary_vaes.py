@@ -2,7 +2,7 @@
 # # Binary VAEs
 #
 # Do the control variates of the last two chapters help a real model, with 200 bits and a neural network for $f$? They do, though far less than on the
-# quadratic problem. RODEO removes about a third of RLOO's variance, and learns most in a given number of steps. The much simpler DisARM learns most in a given time.
+# quadratic problem. RODEO removes about a third of RLOO's variance, and learns most in a given number of steps. But early in training, on a CPU, the much simpler DisARM learns most in a given time.
 #
 # Small problems let us compute everything exactly, but they gave us two different winners. So we turn to the field's usual test, a
 # model of handwritten digits whose hidden variables are bits. We build it, and ask three questions. Whose gradient varies least? Does less variance
@@ -136,7 +136,6 @@ def fastest(step):
     return step, torch.float32
 
 
-# %% tags=["hide-cell"]
 # The run whose checkpoint is stored. Its step is written by hand, for speed: see the appendix.
 def draw_images(rng, images, count):
     """Random images, with each pixel drawn as black or white afresh; as bytes, on the CPU."""
@@ -295,7 +294,7 @@ report.glue_figure("vae-path", fig)
 # :alt: Two rows. In each, a handwritten digit becomes a grid of probabilities, most of them grey; then a grid of black and white bits; then a smooth copy of the digit.
 #
 # Two held-out images pass through the model that we train below. The encoder gives each of 200 bits a probability, the bits are drawn, and the decoder gives each pixel a probability. Black is 1.
-# Most bits are grey in both rows: the model has learned to ignore them, which will matter later.
+# Most probabilities are grey, near a half, in both rows: the model has learned to ignore those bits, which will matter later.
 # ```
 #
 # This is the variational inference of {ref}`chapter 1 <variational-inference>`, with a code for each image in place of the weights. As there, we raise a lower bound on the log-likelihood, the ELBO:
@@ -331,7 +330,7 @@ assert (elbo < joint.logsumexp(0)).all()
 # ## Training it
 #
 # We take the model of the talk's authors {cite:p}`shi2022,rodeo_code`: 200 bits, two hidden layers of 200
-# units in each network, and Adam on batches of 100 images from MNIST, the standard set of handwritten digits. A step of training is the same for every estimator. Only the
+# units in each network, and Adam on batches of 100 images from MNIST, the standard set of handwritten digits. `draw_batch` picks them, and makes each grey pixel black or white at random. A step of training is the same for every estimator. Only the
 # argument of `model.elbo` changes.
 
 
@@ -390,7 +389,7 @@ report.glue_figure("vae-million", fig)
 # $$ (vae-weight-variance)
 #
 # The second line holds if the errors of different logits are nearly uncorrelated. It says that noise in logit $i$ is multiplied by a **gain**, $|J_i|^2$, and that some logits may matter far more than others.
-# We check both lines on the tiny model, with many estimates for one image.
+# We check both lines on the tiny model, with many estimates for one image (`log_ratio` is $f$).
 
 # %%
 weights, eta = [*tiny.encoder.parameters()], tiny.encoder(y[0])
@@ -406,14 +405,14 @@ report.numbers(measured=measured, first_line=first, second_line=second)
 assert_close(measured, first, rtol=1e-3, atol=0)
 
 # %% [markdown]
-# The authors report this variance **in the weights**, as a mean over the weights, and with a fresh batch of images for each estimate. So do we.
+# The authors report this variance **in the weights**, as a mean over the weights, and with a fresh batch of images for each estimate. So do we. It then includes the noise of choosing the batch, which no estimator can remove.
 #
 # (vae-results)=
 # ## Variance over a million steps
 #
 # Variance depends on the model as well as on the estimator, so we measure all the estimators on the same checkpoints of a run with RLOO. At each we hold the model still, and
 # first let those that learn a control variate adapt to it. They get equally many passes through the decoder: $K = 2$ samples an image, or $K = 3$ to match RELAX, whose one sample costs three passes.
-# With three samples ARMS stands in for DisARM. Our control is RLOO with as many samples ({numref}`fig-vae-curves`).
+# With three samples ARMS stands in for DisARM. The authors rank RODEO first, then Double CV, then DisARM. Our control is RLOO with as many samples ({numref}`fig-vae-curves`).
 
 # %% tags=["hide-cell"]
 ESTIMATORS = {
@@ -573,7 +572,6 @@ def variances(model, estimator, batches):
     }
 
 
-# %% tags=["hide-cell"]
 STOPS = run.size(quick=[2, 4], full=[300, 1000, 3000, 10_000, 30_000, 100_000, 300_000, 1_000_000])
 ADAPT, LONGER = run.size(quick=(2, 2), full=(200, 2000))
 BLOCKS, LAST_BLOCKS = run.size(quick=(2, 2), full=(6, 40))
@@ -688,7 +686,7 @@ report.glue_figure("vae-curves", draw_paths("weights", TICKS))
 # %% [markdown] tags=["finding"]
 # **The authors' order comes out, but only late.** With two samples, RODEO ends with {glue:text}`rodeo-ratio` of
 # RLOO's variance, Double CV with {glue:text}`double-ratio` and DisARM with {glue:text}`disarm-ratio`. For the first 10,000 steps DisARM leads
-# Double CV, so a short benchmark ranks those two the wrong way round. RODEO leads Double CV throughout, the reverse of {ref}`the quadratic problem <rodeo-quadratic>`: this $f$ is far from linear.
+# Double CV, so a short benchmark ranks those two the wrong way round. RODEO leads Double CV throughout, the reverse of {ref}`the quadratic problem <rodeo-quadratic>`, probably because this $f$ is far from linear.
 #
 # Except for RELAX's, our final variances are within {glue:text}`vae-agreement` of {ref}`the published ones <vae-published>`, though the authors measure each estimator on the model that it trained.
 
@@ -696,7 +694,7 @@ report.glue_figure("vae-curves", draw_paths("weights", TICKS))
 # (vae-relax)=
 # ## Why RELAX falls behind
 #
-# RELAX is the odd one out. It learns its control variate in order to lower the variance, and yet it ends as the noisiest. Equation {eq}`vae-weight-variance` says where to look. Call a bit **active** if the encoder uses it, so that its logit has a
+# RELAX is the odd one out. It learns its control variate in order to lower the variance, and yet it ends as the noisiest. The gains of {eq}`vae-weight-variance` say where to look. Call a bit **active** if the encoder uses it, so that its logit has a
 # standard deviation above 1 across images. The others are the grey ones of {numref}`fig-vae-path`. We split each variance into the parts that come from the two kinds ({numref}`fig-vae-split`).
 
 
@@ -847,12 +845,12 @@ report.glue_figure("vae-split", fig)
 # ```
 
 # %% [markdown] tags=["finding"]
-# Only {glue:text}`vae-active` of the 200 bits are active, but their gain is about {glue:text}`vae-gain` times the others'. They make {glue:text}`vae-active-logits` of RLOO's variance in the logits, and
+# Only {glue:text}`vae-active` of the 200 bits are active, but their gain is about {glue:text}`vae-gain` times the others'. An active logit must respond strongly to the hidden units, so its noise flows back into every layer. These few bits make {glue:text}`vae-active-logits` of RLOO's variance in the logits, and
 # {glue:text}`vae-active-weights` of it in the weights. The package's RELAX sees only the logits, so it learns to quiet the many bits that hardly matter. In the logits it has just {glue:text}`relax-logits` of RLOO's variance,
 # the least of all the estimators. In the weights it has {glue:text}`relax-weights` times RLOO's.
 
 # %% [markdown]
-# The authors' RELAX descends on the variance *in the weights* instead. Its network also reads other inputs, and it trains the model on which it is measured. Which of these differences matters? We rebuild their version, start it
+# The talk's authors ran a RELAX of their own, which descends on the variance *in the weights* instead. Its network also reads other inputs, and it trains the model on which it is measured. Which of these differences matters? We rebuild their version, start it
 # afresh at the last checkpoint, and change one thing at a time ({numref}`fig-vae-versions`).
 
 # %% tags=["hide-input"]
@@ -861,8 +859,9 @@ ax.axhline(1, color=report.COLORS["RLOO"], linewidth=1)
 styles = [("RELAX", "v:"), ("REBAR", "s:"), ("RELAX", "o-"), ("REINFORCE", "D-")]
 for (label, rows), (color, style) in zip(versions.items(), styles, strict=True):
     found = {step: geometric(ratios(part, 3, "learned")) for step, part in rows.groupby("step")}
-    line = {"label": label, "marker": style[0], "linestyle": style[1:]}
-    report.band(ax, [*found], *np.array([*found.values()]).T, color, **line)
+    mean, low, high = np.array([*found.values()]).T
+    ax.plot([*found], mean, style, color=report.COLORS[color], label=label, linewidth=1.5)
+    ax.vlines(max(found), low[-1], high[-1], color=report.COLORS[color], linewidth=3, alpha=0.5)
 ax.set(xlabel="steps of adaptation", ylabel="variance over RLOO's", ylim=(0, None))
 fig.legend(loc="outside upper center", ncols=2)
 report.glue_figure("vae-versions", fig)
@@ -872,14 +871,14 @@ report.glue_figure("vae-versions", fig)
 # :name: fig-vae-versions
 # :alt: The variance of four versions of RELAX, relative to RLOO's, against the steps of adaptation. The two that are tuned in the weights end far lower than the two that are tuned in the logits.
 #
-# Four versions of RELAX, all measured in the weights, with 95% intervals. The dotted ones are tuned in the logits, and the solid ones in the weights.
+# Four versions of RELAX, all measured in the weights. The dotted ones are tuned in the logits, and the solid ones in the weights. A line's last point has its 95% interval; the earlier ones are rougher.
 # ```
 
 # %% [markdown] tags=["finding"]
-# **What matters is which variance RELAX is told to lower.** Tuned in the weights, it ends at {glue:text}`relax-authors` times the published variance, where the package's has {glue:text}`relax-published` times. It gets there by raising
+# **What matters is which variance RELAX is told to lower.** Tuned in the weights, it ends with {glue:text}`relax-tuned` times RLOO's variance. That is {glue:text}`relax-authors` times the variance that the authors report, where the package's RELAX has {glue:text}`relax-published` times theirs. It gets there by raising
 # its temperature, and accepts more noise in the inactive bits. The same network tuned in the logits is as noisy as the package's. Letting RELAX train the model changes little in these 4,000 steps.
 #
-# Against the authors' RELAX, RODEO has {glue:text}`rodeo-over-relax` of the variance, where they report 0.62. So its lead is reproduced; the wider gap in {numref}`fig-vae-curves` comes from the package's tuning. The lesson is wider than RELAX: a learned control variate lowers the variance that it is given, and no other.
+# With three passes each, RODEO has {glue:text}`rodeo-over-relax` of the variance of the authors' RELAX; they report 0.62. So RODEO's lead is real, but smaller than {numref}`fig-vae-curves` suggests. The lesson is wider than RELAX: a learned control variate lowers the variance that it is given, which need not be the one that matters.
 
 # %% [markdown]
 # (vae-learning)=
@@ -990,8 +989,8 @@ report.glue_figure("vae-gains", fig)
 # **All three train a better model than RLOO does, and RODEO the best.** On the training images Double CV ends {glue:text}`double-gain` nats ahead of RLOO, DisARM
 # {glue:text}`disarm-gain` and RODEO {glue:text}`rodeo-gain`.
 #
-# Double CV has not caught up with DisARM, which had the lower variance early on. That need not contradict the authors, who rank Double CV higher: after this point the ELBO has another {glue:text}`vae-still` nats to rise.
-# The order after a million steps is undecided at this size.
+# Double CV has not caught up with DisARM, which had the lower variance early on. That need not contradict the authors, who rank Double CV higher. They train for a million steps, by which the ELBO has risen {glue:text}`vae-still` nats more.
+# Our runs are too short to test that ranking.
 
 # %% [markdown]
 # (vae-cost)=
@@ -1059,7 +1058,7 @@ title = "A step's time, and the training ELBO less RLOO's in nats, with its 95% 
 report.table(pd.DataFrame(cells).T, title=title)
 
 # %% [markdown] tags=["finding"]
-# DisARM costs nothing more, and keeps its lead. Double CV's shrinks until three seeds cannot tell it from none. (The talk calls its gradients free; we allow a tenth more time, and it lies too near that limit to call.)
+# DisARM costs nothing more, and keeps its lead. Double CV's shrinks until three seeds cannot tell it from none. The talk calls its slopes free, but its step takes nearly a tenth longer.
 # RODEO's slower steps use up its whole lead. So this early in training, on a CPU, DisARM is the best buy.
 
 # %% [markdown]
@@ -1067,15 +1066,13 @@ report.table(pd.DataFrame(cells).T, title=title)
 # ## Which estimator?
 
 # %% [markdown] tags=["finding"]
-# | If | Take |
-# |---|---|
-# | There are few states, up to some thousands | `Exact` |
-# | $f$ has no gradient in $x$, or training is short | `DisARM` for bits, and `RLOO` for classes |
-# | $f$ is a network and training is long; or $f$ is nearly linear, as in {ref}`the quadratic problem <quadratic>` | `DoubleCV` |
-# | You want the least variance from two samples, and can pay for it | `RODEO` |
-# | $f$ makes sense between 0 and 1, and training is short | Try `RELAX` too |
+# - With few states, up to some thousands, take `Exact`.
+# - If $f$ has no gradient in $x$, or training is short, take `DisARM` for bits and `RLOO` for classes.
+# - If $f$ is a network and training is long, take `DoubleCV`. Take it also if $f$ is nearly linear, as in {ref}`the quadratic problem <quadratic>`.
+# - For the least variance from two samples, if you can pay for it, take `RODEO`.
+# - If $f$ makes sense between 0 and 1, and training is short, try `RELAX` too.
 #
-# The advice for long training rests on variances, and not on ELBOs. The order depends on the problem and on the stage of training.
+# The advice for long training, and that on RELAX, rests on variances, and not on ELBOs. The order depends on the problem and on the stage of training.
 # {func}`~pbnn_core.estimators.gradient_variance` measures the variance in the logits on yours. If a network computes the logits, measure it in that network's weights too.
 
 # %% [markdown]
@@ -1108,10 +1105,10 @@ if run.gives_verdicts:
 # If they sum to zero, it vanishes. The variance in the logits cannot tell these cases apart.
 # ```
 #
-# **3.** Add a second layer of bits, whose logits depend on the first. How do you call the estimators?
+# **3.** Add a second layer of bits, whose logits depend on the first. How do you call the estimators? Hint: an estimator's result can be backpropagated, so it can itself be part of an $f$.
 #
 # ````{dropdown} Solution
-# Nest them, with an instance for each layer. The inner call sees the outer samples as a batch.
+# Nest two estimators, `outer` and `inner`, around the $f$ of both layers, here `log_ratio`. The inner call sees the outer samples as a batch.
 # ```python
 # def f(first):  # [K, rows, d]
 #     q = Bernoulli(logits=upper_encoder(first))
@@ -1125,7 +1122,7 @@ if run.gives_verdicts:
 #
 # {cite:t}`kingma2014` introduce the VAE, with continuous codes and pathwise gradients. The experiments that we follow are in {cite:t}`titsias2022` and {cite:t}`shi2022`.
 # The authors' repositories hold the commands for all their runs: {cite:t}`double_cv_code` for Double CV, and
-# {cite:t}`rodeo_code` for RODEO. The second also has VAEs with several layers of bits, as in exercise 2.
+# {cite:t}`rodeo_code` for RODEO. The second also has VAEs with several layers of bits, as in exercise 3.
 
 # %% [markdown] tags=["appendix"]
 # ## Full results
@@ -1143,7 +1140,7 @@ if run.gives_verdicts:
 # | Short runs | Evaluated every 1,000 steps on 2,000 training and 2,000 held-out images. A final ELBO is the mean over the last 6,000 steps |
 #
 # The runs with RLOO, DisARM and Double CV replace `training_step` by a step that is written by hand and compiled, with matrix products in bfloat16, a format of 8 significant bits. Where that
-# cannot be compiled it takes float32. In float64 its gradients are the package's; in this run's format they start within {glue:text}`vae-rounding` of their length from them. The package makes every measurement, in float32.
+# cannot be compiled it takes float32. In float64 its gradients are the package's; in this run's format they start within {glue:text}`vae-rounding` of their length from them. Every measurement is made by autograd, in float32.
 # None of this has run on a real GPU.
 
 
@@ -1350,6 +1347,7 @@ verdicts.add(
     )
 )
 report.glue("rodeo-over-relax", geometric(over_relax)[0], ".2f")
+report.glue("relax-tuned", geometric(ratios(finals["authors'"], 3, "learned"))[0], ".1f")
 report.glue("relax-authors", geometric(over_published)[0], ".2f")
 if run.profile == "full":  # the published numbers are good to 3%
     assert 0.85 < geometric(over_published)[0] < 1.15 and 0.5 < geometric(over_relax)[0] < 0.7
@@ -1432,6 +1430,9 @@ if run.profile == "full":
     assert learns == ["holds", "does not hold", "holds"]
     assert gain_of("RODEO", "DisARM").min() > gain_of(CONTROL).mean()
     assert gain_of("Double CV", "DisARM").max() < 0 < gain_of("DisARM").min()
+    is_active = trained.encoder(real(draw_batch(rng))).std(0) > 1
+    response = trained.encoder[-1].weight.norm(dim=1)
+    assert response[is_active].median() > 3 * response[~is_active].median()
     by_trainer = by_model.groupby("name").mean()
     assert np.ptp(by_trainer.mean(axis=1)) < np.ptp(by_trainer.mean())
 
