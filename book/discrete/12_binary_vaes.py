@@ -345,7 +345,7 @@ def training_step(model, estimator, optimizer):
 
 
 model, rng = new_model(seed), np.random.default_rng(seed)
-optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
 step = training_step(model, estimators.RLOO(), optimizer)
 before = sampled_elbos(model)["held-out"]
 for _ in range(run.size(quick=3, full=100)):
@@ -1084,7 +1084,7 @@ report.table(pd.DataFrame(cells).T, title=title)
 final = {}
 for estimator in (estimators.RLOO(2), estimators.Reinforce(2)):
     model = pb.BinaryVAE(784, latents=20, hidden=[50], seed=seed).to(run.device)
-    step = training_step(model, estimator, torch.optim.Adam(model.parameters()))
+    step = training_step(model, estimator, torch.optim.Adam(model.parameters(), fused=True))
     rng = np.random.default_rng(seed)
     for _ in range(run.size(quick=3, full=800)):
         step(real(draw_batch(rng)))
@@ -1304,8 +1304,8 @@ report.table(pd.DataFrame(cells).T, title="Time of a training step, with 95% int
 if run.profile == "paper":
     problems = [(d, kind, K) for d in DATA for kind in ("bernoulli", "gaussian") for K in GROUPS]
     grid = entries(problems, ESTIMATORS, 1_000_000)
-    rows = pb.runs.sweep(race, grid, seeds=range(seed, seed + 5)).query("step > 990000")
-    by_seed = rows.groupby([*PROBLEM, "name", "seed"])[PARTS].mean()
+    rows = pb.runs.sweep(race, grid, seeds=range(seed, seed + 5), name="authors-runs")
+    by_seed = rows[rows["step"] > 990_000].groupby([*PROBLEM, "name", "seed"])[PARTS].mean()
     cells = by_seed.groupby([*PROBLEM, "name"]).agg(report.mean_and_error)
     report.table(cells, title="ELBO after a million steps, in nats, ± its standard error")
 
