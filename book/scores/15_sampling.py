@@ -2,13 +2,13 @@
 # # Sampling with estimated scores
 #
 # Good samplers follow the gradient of the log-density, which is the score. What if that gradient is not available?
-# This chapter treats two such cases, and in both an estimated score takes its place.
+# An estimated score can take its place, and this chapter treats two such cases.
 #
-# In the first we can evaluate the density but not differentiate it, because it comes from a simulator, say, or from
-# an inner optimisation. We shall see that Hamiltonian Monte Carlo then stays *exact* with any estimate of the score, and
-# that a poor estimate only makes it slow. In the second we have no density at all, only data, and want more samples like
-# them. A learned score then becomes a generative model, by the idea behind today's diffusion models. The first is one of
-# the applications in the talk by {cite:t}`shi_talk`, and the second is one of its future directions.
+# In the first we can evaluate the density but not differentiate it, because it comes from a simulator, say.
+# Hamiltonian Monte Carlo then stays *exact* with any estimate of the score, and a poor estimate only makes it slow.
+# In the second we have no density at all, only data, and want more samples like them. A learned score then becomes a
+# generative model, by the idea behind today's diffusion models. The first is one of the applications in the talk by
+# {cite:t}`shi_talk`, and the second is one of its future directions.
 
 # %% tags=["parameters", "hide-cell"]
 profile = "full"
@@ -24,18 +24,19 @@ from torch.testing import assert_close
 
 import pbnn_core as pb
 from pbnn_core import report, scores
-from pbnn_core.samplers import annealed_langevin, hmc
+from pbnn_core.samplers import annealed_langevin, effective_sample_size, hmc, r_hat
 
 run = pb.runs.start(profile, device, seed)
 torch.set_default_dtype(torch.float64)
 seeds = range(seed, seed + run.size(quick=1, full=5, paper=10))
+verdicts = {}
 
 # %% [markdown]
 # (gradient-free)=
 # ## HMC without gradients
 #
 # Recall Hamiltonian Monte Carlo (HMC) from {ref}`chapter 4 <hmc-from-scratch>`. To sample a density $\pi(w)$, we treat $w$ as the
-# position of a puck, and kick it with a Gaussian momentum $r$. It slides under the force $F = \nabla \log \pi$, which we
+# position of a puck, and kick it with a Gaussian momentum $r$. It slides under the force $\nabla \log \pi$, which we
 # simulate by the leapfrog steps {eq}`leapfrog`. The end of its path is a *proposal*. The Metropolis test {eq}`metropolis`
 # accepts it with probability $\min(1, e^{-\Delta H})$, where $\Delta H$ is the change in the energy
 # $H = -\log \pi(w) + |r|^2 / 2$. Otherwise the chain stays where it was.
@@ -77,10 +78,10 @@ def transition(log_prob, force, w):
 
 
 # %% [markdown]
-# To test the plan's exactness we use a force that is plainly wrong: a spring that pulls toward the point $(1, 1)$. The target is the
-# banana of {ref}`chapter 13 <implicit-sampler>`, for which $\E[w] = (0, 1/2)$. We start 4,000 chains from exact samples, so a correct sampler
-# must leave their mean where it is. Ours does, and so does the package's {func}`~pbnn_core.samplers.hmc`, which takes the same
-# argument. Without the test, a single path drags the mean far away.
+# To check the plan's exactness we use a force that is plainly wrong: a spring that pulls toward $(1, 1)$. The target is the
+# banana of {ref}`chapter 13 <implicit-sampler>`, whose mean is $(0, 1/2)$. We start 4,000 chains from exact samples, so a correct sampler
+# must leave their mean where it is. Ours does, and so does the package's {func}`~pbnn_core.samplers.hmc`.
+# Without the Metropolis test, a single path drags the mean far away.
 
 # %%
 banana = pb.datasets.toy_density("banana")
@@ -97,6 +98,7 @@ for _ in range(5):
 theirs = hmc(banana.log_prob, start, force=wrong, draws=5, warmup=0, seed=seed).draws[-1]
 untested, _ = slide(wrong, start, torch.randn_like(start))
 
+report.numbers(by_hand=ours.mean(0), package=theirs.mean(0), no_test=untested[-1].mean(0))
 for w in (ours, theirs):
     assert_close(w.mean(0), true_mean, atol=0.06, rtol=0)  # four standard errors
     assert (w != start).any(1).double().mean() > 0.3  # and not because the chains stood still
@@ -109,12 +111,14 @@ assert (untested[-1].mean(0) - true_mean).norm() > 1
 # $dr/dt = \hat s(w)$. By the chain rule the energy changes at the rate
 #
 # $$
-# \frac{dH}{dt} = -\nabla \log \pi(w) \cdot \frac{dw}{dt} + r \cdot \frac{dr}{dt}
-# = r \cdot \big(\hat s(w) - \nabla \log \pi(w)\big).
+# \begin{aligned}
+# \frac{dH}{dt} &= -\nabla \log \pi(w) \cdot \frac{dw}{dt} + r \cdot \frac{dr}{dt} \\
+# &= r \cdot \big(\hat s(w) - \nabla \log \pi(w)\big).
+# \end{aligned}
 # $$ (energy-drift)
 #
-# The estimate's error accumulates along the path, and gets proposals rejected. Unlike the leapfrog's own error, it does not go away
-# with smaller steps. So the **acceptance rate**, the share of proposals that are accepted, measures how good the estimate is.
+# The estimate's error accumulates along the path, and smaller steps do not remove it. So the **acceptance rate**, the share of
+# proposals that are accepted, measures how good the estimate is.
 
 # %%
 pilot = banana.sample(200, seed=seed + 1)
@@ -123,6 +127,7 @@ estimate = scores.NuMethod(bandwidth=1).fit(pilot)
 w, r = torch.tensor([[-1.2, 0.9]]), torch.tensor([[1.3, -0.9]])
 before, after = energy(banana.log_prob, *slide(estimate, w, r, step_size=1e-6, steps=1))
 drift = (r * (estimate(w) - banana.score(w))).sum(1)
+report.numbers(simulated=(after - before) / 1e-6, formula=drift)
 assert_close((after - before) / 1e-6, drift, atol=1e-4, rtol=0)
 
 # %% tags=["hide-input"]
@@ -153,20 +158,15 @@ report.glue_figure("estimated-paths", fig)
 # :name: fig-estimated-paths
 # :alt: Left, three paths from one start on the contours of a banana. The true and the kernel paths turn back inside it, and the Gaussian path leaves it. Right, the energy stays level on the true path, wanders a little on the kernel path, and climbs on the Gaussian path.
 #
-# One kick from the black square, under three forces. Both estimates were fitted to the same 200 samples. A path that ends with
+# One kick from the square, under three forces. Both estimates were fitted to the same 200 samples. A path that ends with
 # $\Delta H = 1$ is accepted 37% of the time, and one with $\Delta H = 3$ only 5%.
 # ```
 #
-# One path is an anecdote, so we now measure the acceptance rate. For each of five seeds we fit the estimators of the last
-# chapter to 200 new samples, with their default settings, and run 100 chains with paths of up to 20 steps. There are two controls.
-# With *no force* the puck flies straight, which makes the chain a random walk. And the *Gaussian* is the linear score of
-# {eq}`shrunk-gaussian`.
-#
-# Any sampler can have a high acceptance rate if it hardly moves. So we also measure the **squared jump**: the mean squared
-# distance between successive positions of a chain, with a rejection counted as zero. It says how far the chain travels for each
-# evaluation of the density.
+# One path is an anecdote, so we measure the acceptance rate of 100 chains. For each of five seeds we fit SSGE, the Stein estimator and
+# Tikhonov's, with their defaults, to 200 new samples, and also `auto`, which tunes itself. All paths take the same steps, so their rates can be compared. There are two controls. With *no force* the puck flies straight, which makes the chain a random
+# walk. And the *Gaussian* is the linear score of {eq}`shrunk-gaussian`.
 
-# %% tags=["hide-input"]
+# %% tags=["hide-cell"]
 FITS = {
     "no force": lambda samples: torch.zeros_like,
     "Gaussian": lambda samples: scores.Gaussian().fit(samples),
@@ -197,15 +197,10 @@ def on_banana(seed):
     ]
 
 
-def summary(results, title):
-    columns = results.groupby("force", sort=False)[["acceptance", "squared jump"]]
-    report.table(columns.agg(report.mean_and_error).rename_axis(None), title=title)
-    return results.pivot(index="seed", columns="force")
+on_curve = pb.runs.sweep(on_banana, {}, seeds=seeds, name="banana")
 
-
-bent = pb.runs.sweep(on_banana, {}, seeds=seeds, name="banana")
-bent = summary(bent, "HMC on the banana, ± the standard error (higher is better)")["acceptance"]
-verdicts = {}
+# %% tags=["hide-cell"]
+bent = on_curve.pivot(index="seed", columns="force")["acceptance"]
 verdicts["banana"] = report.claim(
     run,
     "gradient-free",
@@ -216,8 +211,6 @@ verdicts["banana"] = report.claim(
     values={name: bent[name] - bent["Gaussian"] for name in KERNELS if name in bent},
     above=0,
 )
-
-# %% tags=["hide-cell"]
 rate = bent.mean()
 report.glue("bent-none", rate["no force"], ".0%")
 report.glue("bent-gaussian", rate["Gaussian"], ".0%")
@@ -229,166 +222,221 @@ if run.gives_verdicts:
 
 # %% [markdown] tags=["finding"]
 # Flying straight, {glue:text}`bent-none` of the proposals are accepted, and with the Gaussian's force
-# {glue:text}`bent-gaussian`. The kernels can follow the bend, and reach {glue:text}`bent-low` to {glue:text}`bent-high`, where
-# the true score has {glue:text}`bent-true`. Their chains also travel further. That is what {ref}`the last chapter's map <gaussian-map>` predicts
-# for a curved target in two dimensions. Let us see what is left of it in nine.
+# {glue:text}`bent-gaussian`. The kernel estimators can follow the bend, and reach {glue:text}`bent-low` to {glue:text}`bent-high`, where
+# the true score has {glue:text}`bent-true` ({ref}`full table <banana-results>`). A curved target in two dimensions is where
+# {ref}`the last chapter <gaussian-map>` found kernels at their best. Let us see what is left of that in nine.
 
 # %% [markdown]
 # (glass)=
-# ## A real posterior: the length-scales of a classifier
+# ## A real posterior
 #
-# The talk's application is a posterior whose every evaluation needs an inner optimisation. The Glass table has nine measurements
-# on each of 214 fragments of glass, and we want to tell window glass from the rest. Which measurements matter?
+# The Glass table has nine measurements on each of 214 fragments, and we want to tell window glass from the rest. Which measurements matter?
 #
-# The model is a *Gaussian-process classifier* {cite:p}`rasmussen2006`. Each fragment $n$ has a hidden value $f_n$, and its label
-# $y_n = \pm 1$ has probability $\sigma(y_n f_n)$, with $\sigma$ the logistic function. The prior says that similar fragments have similar
-# values: the vector $f$ is Gaussian, and its covariance $K_\theta$ is a kernel matrix,
+# The talk's model is a *Gaussian-process classifier* {cite:p}`rasmussen2006`, which gives like labels to fragments with like
+# measurements. It has one parameter $\theta_i$ for each measurement, the log of a *length-scale*: the distance at which two values of that
+# measurement stop being alike. A long one makes the measurement irrelevant, so we want the posterior of $\theta$.
 #
-# $$
-# (K_\theta)_{mn} = 9 \exp\Big(-\frac12 \sum_{i=1}^9 \frac{(x_{mi} - x_{ni})^2}{e^{2 \theta_i}}\Big).
-# $$
+# Each evaluation of that posterior solves an optimisation problem in 214 dimensions ({ref}`the details <glass-model>`). We treat it as a costly
+# black box. Its gradient can be derived with some work, which gives us *exact HMC* to compare with.
 #
-# Each measurement has its own width $e^{\theta_i}$, called its *length-scale*. A long one makes that measurement irrelevant, so our
-# question is about the posterior of $\theta$. Its likelihood $p(y \mid \theta) = \int p(y \mid f)\, \N(f; 0, K_\theta)\, df$ is an integral
-# in 214 dimensions. The *Laplace approximation*, which Part I applied to weights, finds the integrand's peak $\hat f$ by Newton's method, and replaces the integrand by the
-# Gaussian with the same height and curvature there. With $W$ the diagonal matrix of $\sigma(\hat f)\, \sigma(-\hat f)$, that gives
+# ### How much is a draw worth?
+#
+# A sampler can have a high acceptance rate by hardly moving. What counts is how well its draws estimate a mean. Let $\rho_k$ be the correlation
+# between draws that are $k$ steps apart. The mean of $N$ draws then has the variance of a mean of
 #
 # $$
-# \begin{aligned}
-# \log p(y \mid \theta) \approx{}& \log p(y \mid \hat f) - \tfrac12 \hat f^\top K_\theta^{-1} \hat f \\
-# & - \tfrac12 \log \det\big(I + W^{1/2} K_\theta W^{1/2}\big).
-# \end{aligned}
-# $$ (laplace-evidence)
+# \text{ESS} = \frac{N}{1 + 2 \sum_{k \ge 1} \rho_k}
+# $$ (effective-sample-size)
 #
-# The details do not matter here, since we treat this function as a black box with no gradient; the folded code checks it against
-# scikit-learn's. The settings are ours: the kernel's variance of 9, standardised measurements, and the prior $\theta_i \sim \N(1, 1)$.
+# independent ones. This is the **effective sample size**. A chain that keeps 0.8 of its last position has $\rho_k = 0.8^k$, so nine of its
+# draws are worth one.
+
+# %%
+chains = torch.randn(1000, 40)  # [draws, chains]
+for step in range(1, 1000):
+    chains[step] = 0.8 * chains[step - 1] + 0.6 * chains[step]
+
+formula = 1 / (1 + 2 * sum(0.8**k for k in range(1, 100)))
+estimated = effective_sample_size(chains) / chains.numel()
+report.numbers(formula=formula, package=estimated)
+assert abs(estimated / formula - 1) < 0.2
+
+# %% [markdown]
+# ### The experiment
+#
+# A random walk of 2,600 evaluations, thinned, supplies 200 pilot samples. We leave that cost out of the count. Each estimator is fitted to them with its defaults. Every sampler then runs five chains. We take
+# the ESS of the worst of the nine parameters, and divide it by the number of evaluations of the black box. Exact HMC needs the density and its
+# gradient at every leapfrog step, and we count each such step as one evaluation.
+#
+# The dullest control is a random walk whose step is tuned on a separate run. Exact HMC tunes its step in a warm-up. We repeat everything with
+# five seeds ({ref}`settings and tables <glass-results>`).
 
 # %% tags=["hide-cell"]
 X, kind = (part[:: run.size(quick=8, full=1)] for part in pb.datasets.load("glass"))
-X = torch.tensor((X - X.mean(0)) / X.std(0), device=run.device)
-window = torch.tensor(kind <= 4, device=run.device).double()
+dtype = run.size(quick=torch.float64, full=torch.float32)
+X = torch.tensor((X - X.mean(0)) / X.std(0), device=run.device, dtype=dtype)
+window = torch.tensor(kind <= 4, device=run.device, dtype=dtype)
 
 
-def log_evidence(theta):  # [9]
-    scaled = X / theta.exp()
-    K = 9 * (-(torch.cdist(scaled, scaled) ** 2) / 2).clamp_min(-100).exp()
-    f = torch.zeros_like(window)
-    for _ in range(50):  # Newton's method
-        p = f.sigmoid()
-        root = (p * (1 - p)).sqrt()
-        B = (K * root).mul_(root[:, None])
-        B.diagonal().add_(1)
-        L, b = torch.linalg.cholesky(B), root**2 * f + window - p
-        half = torch.linalg.solve_triangular(L, (root * (K @ b))[:, None], upper=False)
-        a = b - root * torch.linalg.solve_triangular(L.T, half, upper=True)[:, 0]
-        f, former = K @ a, f  # so a is K^-1 f
-        if (f - former).abs().max() < 1e-3:
-            break
-    fit = torch.nn.functional.logsigmoid((2 * window - 1) * f).sum() - a @ f / 2
-    return fit - L.diagonal().log().sum()
+def log_evidence(theta):
+    """Of [9] log length-scales, by Laplace's approximation; differentiable."""
+    scaled = X / theta.to(dtype).exp()
+    half_squares = scaled.square().sum(1) / 2
+    exponent = torch.addmm(-half_squares, scaled, scaled.T).sub_(half_squares[:, None])
+    K = 9 * exponent.clamp_(min=-18).exp_()
+    with torch.no_grad():
+        f = 3 * (2 * window - 1)
+        for _ in range(50):  # Newton's method
+            p = f.sigmoid()
+            root = (p * (1 - p)).sqrt()
+            B = (K * root).mul_(root[:, None])
+            B.diagonal().add_(1)
+            L, b = torch.linalg.cholesky(B), root**2 * f + window - p
+            half = torch.linalg.solve_triangular(L, (root * (K @ b))[:, None], upper=False)
+            a = b - root * torch.linalg.solve_triangular(L.T, half, upper=True)[:, 0]
+            f, former = K @ a, f  # so a is K^-1 f
+            if (f - former).abs().max() < 3e-3:
+                break
+        fit = torch.nn.functional.logsigmoid((2 * window - 1) * f).sum() - a @ f / 2
+        value = fit - L.diagonal().log().sum()
+        if not theta.requires_grad:
+            return value
+        inverse = torch.cholesky_inverse(L)
+        R = root[:, None] * inverse * root
+        moved = (inverse.diagonal() - 1) * (0.5 - p)  # the determinant's slope in the peak
+        slope = (a / 2 + moved - R @ (K @ moved)).outer(a) - R / 2  # the value's slope in K
+    return value + (slope * (K - K.detach())).sum()
 
 
 def log_posterior(thetas):  # [chains, 9]
     return torch.stack([log_evidence(t) for t in thetas]) - (thetas - 1).square().sum(1) / 2
 
 
-theta = 1 + torch.randn(9, device=run.device)
-kernel = 9 * kernels.RBF(theta.exp().cpu().numpy())
-theirs = GaussianProcessClassifier(kernel, optimizer=None).fit(X.cpu(), window.cpu())
-assert abs(log_evidence(theta) - theirs.log_marginal_likelihood_value_) < 0.01
-
-# %% [markdown]
-# A random walk of 10 chains supplies 200 pilot samples. Each estimator is fitted to them with its defaults, and then drives the same
-# chains for 16 proposals, each of up to 100 steps of size 0.05. We repeat everything with five seeds.
-#
-# Flying straight for so long is a poor way to walk at random, and would be too easy to beat. So we add a fairer control: the ordinary
-# random walk with one short step. We try steps of std 0.4, 0.6 and 0.8, and report the best. Every sampler evaluates the
-# density once for each proposal, so their squared jumps can be compared directly.
-
-# %% tags=["hide-input"]
-CHAINS, BURN, THIN, DRAWS = run.size(
-    quick=(2, 1, 1, 1), full=(10, 60, 10, 16), paper=(10, 2000, 100, 500)
-)
+theta = (1 + torch.randn(9, device=run.device)).requires_grad_()
+kernel = 9 * kernels.RBF(theta.detach().exp().cpu().numpy())
+theirs = GaussianProcessClassifier(kernel, optimizer=None).fit(X.double().cpu(), window.cpu())
+value, gradient = theirs.log_marginal_likelihood(kernel.theta, eval_gradient=True)
+ours = log_evidence(theta)
+assert abs(ours.item() - value) < 0.02
+assert np.allclose(torch.autograd.grad(ours, theta)[0].cpu(), gradient[1:], atol=0.02)
 
 
 def on_glass(seed):
-    start = 1 + torch.randn(CHAINS, 9, device=run.device)
+    def sample(density, start, draws, stage, warmup=0, **options):
+        options |= {"seed": 10 * seed + stage, "adapt_mass": False, "progress": False}
+        return hmc(density, start, draws=run.size(quick=4, full=draws), warmup=warmup, **options)
+
     walk = {"force": torch.zeros_like, "steps": 1}
-    options = {
-        "draws": BURN + run.size(quick=3, full=20) * THIN,
-        "warmup": 0,
-        "seed": seed,
-        "progress": False,
-    }
-    walked = hmc(log_posterior, start, step_size=0.5, **walk, **options).draws
-    pilot, start = walked[BURN::THIN].flatten(0, 1), walked[-1]
-    pilot = pilot if run.gives_verdicts else 1 + torch.randn(12, 9, device=run.device)
-    samplers = {f"walk {size}": walk | {"step_size": size} for size in (0.4, 0.6, 0.8)}
-    path = {"steps": run.size(quick=5, full=100), "step_size": 0.05}
-    samplers |= {name: path | {"force": fit(pilot)} for name, fit in FITS.items()}
-    return [
-        {"force": name} | measured(log_posterior, start, draws=DRAWS, seed=seed + 1000, **options)
-        for name, options in samplers.items()
-    ]
+    start = 1 + torch.randn(run.size(quick=3, full=10), 9, device=run.device)
+    walked = sample(log_posterior, start, 260, 0, step_size=0.5, **walk).draws
+    pilot = run.size(quick=walked + torch.randn_like(walked), full=walked[60::10]).flatten(0, 1)
+    scale, calls = pilot.std(0), []  # every sampler moves in units of the pilot's stds
+    pilot, start = pilot / scale, walked[-1, : run.size(quick=1, full=5)] / scale
+
+    def density(z):
+        calls.append(len(z))
+        return log_posterior(z * scale)
+
+    def squared_jump(size):
+        return sample(density, start, 80, 1, step_size=size, **walk).draws.diff(dim=0).norm()
+
+    best = max(run.size(quick=[0.8], full=[0.5, 0.65, 0.8, 1.0]), key=squared_jump)
+    samplers = {"random walk": walk | {"draws": 1200, "step_size": best}}
+    for name in run.size(
+        quick=["Gaussian", "SSGE"], full=["Gaussian", "SSGE", "Stein", "Tikhonov"]
+    ):
+        path = {"steps": run.size(quick=2, full=40), "step_size": 0.1}
+        samplers[name] = path | {"draws": 200, "force": FITS[name](pilot)}
+    exact = {"steps": run.size(quick=1, full=7), "step_size": 0.5}
+    tuned = sample(density, start, 4, 2, warmup=run.size(quick=1, full=20), **exact).step_size
+    samplers["exact HMC"] = exact | {"draws": 80, "step_size": tuned.median().item()}
+    rows = []
+    for name, options in samplers.items():
+        calls.clear()
+        chains = sample(density, start, stage=3, **options)
+        draws = chains.draws * scale + 1e-9 * torch.randn_like(chains.draws)  # no constant chain
+        row = {"sampler": name, "acceptance": chains.acceptance.mean(), "evaluations": sum(calls)}
+        row |= {"proposals": draws[..., 0].numel(), "R-hat": r_hat(draws).max()}
+        row |= {"ESS": effective_sample_size(draws), "mean": draws.mean((0, 1))}
+        rows.append(row | {"std": draws.std((0, 1))})
+    return rows
 
 
 glass = pb.runs.sweep(on_glass, {}, seeds=seeds, name="glass")
-walks = glass[glass["force"].str.startswith("walk")].groupby("force")["squared jump"].mean()
-glass["force"] = glass["force"].replace(walks.idxmax(), "best short walk")
-glass = summary(
-    glass[~glass["force"].isin(walks.index)],
-    "HMC on the Glass posterior, ± the standard error (higher is better)",
-)
-accepted, jump = glass["acceptance"], glass["squared jump"]
-verdicts["glass"] = report.claim(
-    run,
-    "glass",
-    "With the spectral score estimator (SSGE) in place of the gradient, Hamiltonian Monte Carlo "
-    "moves further than a random walk in the posterior of a classifier's length-scales.",
-    source="talk",
-    measure="squared jump per evaluation, less the walk's",
-    values={
-        "against the best short steps": jump["SSGE"] - jump["best short walk"],
-        "against steps as long as HMC's paths": jump["SSGE"] - jump["no force"],
-    },
-    above=0,
-)
+glass["worst ESS"] = glass["ESS"].map(np.min)
+glass["per evaluation"] = 1000 * glass["worst ESS"] / glass["evaluations"]
+glass["per proposal"] = 1000 * glass["worst ESS"] / glass["proposals"]
+efficiency = glass.pivot(index="seed", columns="sampler", values="per evaluation")
+efficiency = efficiency[glass["sampler"].unique()]
+
+# %% tags=["hide-input"]
+fig, ax = report.figure(height=2.8)
+for place, name in enumerate(efficiency):
+    color = report.COLORS[{"random walk": "NN", "exact HMC": "HMC"}.get(name, name)]
+    ax.plot(efficiency[name], [place] * len(efficiency), "o", color=color, alpha=0.7)
+    ax.plot(efficiency[name].mean(), place, "|", color="black", markersize=15, markeredgewidth=1.5)
+ax.set_yticks(range(efficiency.shape[1]), efficiency.columns)
+ax.set(xlabel="effective samples in 1,000 evaluations", xlim=(0, None))
+ax.set_ylim(efficiency.shape[1] - 0.5, -0.5)
+report.glue_figure("glass-efficiency", fig)
+
+# %% [markdown]
+# ```{glue:figure} glass-efficiency
+# :name: fig-glass-efficiency
+# :alt: A dot plot with a row for each sampler. The random walk has the fewest effective samples, and exact HMC has the most. Those with estimated scores lie between, and scatter widely.
+#
+# Samplers on the Glass posterior; further right is better. Each dot is a seed, and the tick is their mean. The four in the middle are HMC with an
+# estimated score.
+# ```
+
+# %% tags=["hide-cell"]
+RIVALS = {"walk": "random walk", "exact": "exact HMC", "gaussian": "Gaussian"}
+gains = {key: efficiency["SSGE"] / efficiency[name] for key, name in RIVALS.items()}
+for key, rival, source in [
+    ("walk", "a tuned random walk", "talk"),
+    ("exact", "Hamiltonian Monte Carlo with the exact gradient", "book"),
+]:
+    verdicts[key] = report.claim(
+        run,
+        "glass",
+        "With the spectral score estimator (SSGE) in place of the gradient, Hamiltonian Monte "
+        f"Carlo draws more effective samples for each evaluation of a posterior than {rival} does.",
+        source=source,
+        measure="effective sample size per evaluation, over the rival's",
+        values={"a classifier's nine length-scales, the pilot run not counted": gains[key]},
+        above=1,
+        log=True,
+    )
 verdicts["gaussian"] = report.claim(
     run,
     "glass",
-    "On the posterior of a classifier's nine length-scales, Hamiltonian Monte Carlo accepts more "
-    "proposals with a kernel estimate of the score than with a fitted Gaussian's score.",
+    "On the posterior of a classifier's nine length-scales, Hamiltonian Monte Carlo draws more "
+    "effective samples with a kernel estimate of the score than with a fitted Gaussian's score.",
     source="book",
-    measure="acceptance rate, less the Gaussian's",
-    values={name: accepted[name] - accepted["Gaussian"] for name in KERNELS},
-    above=0,
-    spec=".3f",
+    measure="effective sample size, over the Gaussian's",
+    values={k: efficiency[k] / efficiency["Gaussian"] for k in KERNELS if k in efficiency},
+    above=1,
+    log=True,
 )
-
-# %% tags=["hide-cell"]
-rate, travel = accepted.mean(), jump.mean()
-report.glue("glass-ssge", rate["SSGE"], ".0%")
-report.glue("glass-gaussian", rate["Gaussian"], ".0%")
-report.glue("glass-best", rate[KERNELS].max(), ".0%")
-report.glue("glass-gain", travel["SSGE"] / travel["best short walk"], ".0f")
-report.glue("glass-gaussian-gain", travel["Gaussian"] / travel["best short walk"], ".0f")
+for key, gain in gains.items():
+    mean, low, high = np.exp(report.confidence_interval(np.log(gain)))
+    report.glue(f"glass-{key}", mean, ".1f")
+    report.glue(f"glass-{key}-interval", f"{low:.1f} to {high:.1f}")
+report.glue("glass-r-hat", glass["R-hat"].max(), ".1f")
 if run.gives_verdicts:
-    assert verdicts["glass"] == "holds" and abs(rate["SSGE"] - rate["Gaussian"]) < 0.05
-    assert verdicts["gaussian"] != "holds" and rate[KERNELS].max() - rate["Gaussian"] < 0.12
+    assert verdicts["walk"] == "holds" and verdicts["gaussian"] != "holds"
+    assert gains["exact"].max() < 1 and glass["R-hat"].max() > 1.1
 
 # %% [markdown] tags=["finding"]
-# The talk's application works. With SSGE, {glue:text}`glass-ssge` of these long proposals are accepted, and the squared jump is
-# {glue:text}`glass-gain` times that of the best random walk, for the same number of evaluations.
+# **The talk's application works.** With SSGE, HMC draws {glue:text}`glass-walk` times the random walk's effective samples for each evaluation
+# (95% interval {glue:text}`glass-walk-interval`). It has {glue:text}`glass-exact` times those of exact HMC ({glue:text}`glass-exact-interval`). So use the gradient if you have it.
 #
-# But the credit does not go to the kernel. The fitted Gaussian has {glue:text}`glass-gaussian` accepted, and
-# {glue:text}`glass-gaussian-gain` times the walk's squared jump. The best of the four kernels has
-# {glue:text}`glass-best` accepted, and five seeds cannot show that kernels do better here. On a posterior like this one, try the Gaussian first.
+# **The kernel may not deserve the credit.** SSGE has {glue:text}`glass-gaussian` times the fitted Gaussian's effective samples ({glue:text}`glass-gaussian-interval`), and five seeds cannot show that the kernel
+# estimators as a group do better.
+#
+# The dots scatter widely, and $\hat R$, {eq}`r-hat`, which should be near 1, reaches {glue:text}`glass-r-hat`. Chains this short have not fully mixed, so read each ESS as rough. Nor is the pilot free: its 2,600 evaluations pay off only in a longer run.
 
 # %% [markdown]
-# These chains are short: they measure the size of a move, and not how well a long run mixes. The talk shows this application as a
-# picture without numbers, so there is no figure of its own to match. An effective sample size would take the `paper` profile, with
-# 500 proposals a chain after a longer pilot, at about twenty times the cost for each seed.
-#
 # (generative)=
 # ## A score as a generative model
 #
@@ -396,12 +444,14 @@ if run.gives_verdicts:
 # generates new data. That takes three ideas: a way to train a network as a score, a sampler that needs no Metropolis test, and a remedy
 # for what the score cannot see.
 #
-# **Training a network.** Data sets are large, and a kernel estimator compares every sample with every other. So let $s$ be a neural
+# ### Training a network
+#
+# A kernel estimator compares every sample with every other, which is too slow for a large data set. So let $s$ be a neural
 # network, and train it on mini-batches with the score-matching loss {eq}`score-matching`. The obstacle is that loss's divergence, the trace of the
 # $d \times d$ Jacobian $\nabla s$. Backpropagation gives one row of a Jacobian at a time, so the trace would take $d$ passes.
 #
 # But we need only an unbiased estimate of it. Let $v$ be a vector of random signs. Then $\E[v_i v_j]$ is 1 if $i = j$ and otherwise 0,
-# so $\E[v^\top A v]$ is the trace of any matrix $A$. And $v^\top \nabla s\, v$ takes a single pass: differentiate the number $v \cdot s$,
+# so $\E[v^\top A v]$ is the trace of any matrix $A$. In the same way, $(v \cdot s)^2$ has the mean $|s|^2$. And $v^\top \nabla s\, v$ takes a single pass: differentiate the number $v \cdot s$,
 # and multiply by $v$. This is **sliced score matching** {cite:p}`song2019sliced`, so called because it compares the scores along one random
 # direction at a time:
 #
@@ -409,8 +459,8 @@ if run.gives_verdicts:
 # \E_x \E_v\big[v^\top \nabla s(x)\, v + \tfrac12 (v \cdot s(x))^2\big].
 # $$ (sliced)
 #
-# In two dimensions there are four vectors of signs, so we can check the average exactly. The second term has the known mean
-# $\tfrac12 |s(x)|^2$, and {class}`~pbnn_core.scores.Sliced` uses that, to lower the variance.
+# In two dimensions there are four vectors of signs, so we can check the average exactly. In the package this is
+# {class}`~pbnn_core.scores.Sliced`.
 
 
 # %%
@@ -423,10 +473,14 @@ def sliced_loss(score, x, v):
 signs = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * 2)
 point = torch.tensor([[0.4, -1.1]], requires_grad=True)
 exact = scores.score_matching_loss(banana.score, point)[0]
-assert_close(sliced_loss(banana.score, point.repeat(4, 1), signs), exact)
+sliced = sliced_loss(banana.score, point.repeat(4, 1), signs).detach()
+report.numbers(sliced=sliced, exact=exact)
+assert_close(sliced, exact)
 
 # %% [markdown]
-# **Sampling without a test.** With no density there is no Metropolis test, so we must keep the steps small enough to do without one. Take HMC with
+# ### Sampling without a test
+#
+# With no density there is no Metropolis test, so we must keep the steps small enough to do without one. Take HMC with
 # a single leapfrog step, of size $\sqrt\alpha$, and a fresh momentum $\epsilon$ each time. The position then moves by
 #
 # $$
@@ -443,15 +497,18 @@ for _ in range(12):
     x = x + alpha / 2 * -x + alpha**0.5 * torch.randn_like(x)
 
 theirs = annealed_langevin(lambda x, _: -x, 0 * x, [1], steps=12, step_size=alpha, seed=seed)
+report.numbers(formula=1 / (1 - alpha / 4), by_hand=x.var(), package=theirs.var())
 assert abs(x.var() - 1 / (1 - alpha / 4)) < 0.05 and abs(theirs.var() - x.var()) < 0.07
 
 # %% [markdown]
-# **What the score cannot see.** Suppose that the data have two distant modes, with 80% of the points in one. Near either mode the density is
-# that mode's own, times its weight, and a constant factor does not change a score. So the weights show only in the gap between the modes, where
+# ### What the score cannot see
+#
+# Suppose that the data have two distant modes, with 80% of the points in one. Near either mode the density is
+# that mode's own, times its *share* of the points, and a constant factor does not change a score. So the shares show only in the gap between the modes, where
 # there are no data to learn from, and which a chain hardly ever crosses. Each chain just falls into the nearer mode.
 #
 # Blurring cures this. Add Gaussian noise of std $\tau$ to the data. If $\tau$ is large the modes overlap, the gap fills with samples, and the
-# weights affect the score over a wide region.
+# shares affect the score over a wide region.
 
 # %% tags=["hide-input"]
 fig, axes = report.figure(1, 2, height=2.7, sharex=True)
@@ -460,7 +517,7 @@ for ax, tau in zip(axes, [0, 4], strict=True):
     variance = 1 + tau**2
     for weight, color, style in [(0.8, "#0072b2", "-"), (0.5, "#d55e00", "--")]:
         heavy = (10 * axis / variance + np.log(weight / (1 - weight))).sigmoid()
-        label = f"{weight:.0%} of the data in the right-hand mode"
+        label = f"{weight:.0%} in the right mode"
         ax.plot(axis, (10 * heavy - 5 - axis) / variance, style, color=color, label=label)
     ax.axhline(0, color="lightgrey", lw=0.8, zorder=0)
     ax.set(xlabel="$x$", ylabel="score", title=f"noise of std {tau}" if tau else "no noise")
@@ -470,7 +527,7 @@ report.glue_figure("blurred-scores", fig)
 # %% [markdown]
 # ```{glue:figure} blurred-scores
 # :name: fig-blurred-scores
-# :alt: Left, without noise, the scores of two mixtures with different weights lie on top of each other. Right, with noise, they are clearly apart over the whole middle range.
+# :alt: Left, without noise, the scores of two mixtures with different shares lie on top of each other. Right, with noise, they are clearly apart over the whole middle range.
 #
 # The scores of two mixtures of unit Gaussians at $\pm 5$. Without noise they can hardly be told apart. With noise, the heavier mode
 # draws chains from well beyond the midpoint.
@@ -480,7 +537,7 @@ report.glue_figure("blurred-scores", fig)
 # {eq}`langevin` at each $\tau$ in turn, from the largest down, with steps to match: we take $\alpha = 0.1 \tau^2$. The early levels share the
 # chains out between the modes, and the late ones fill in the detail.
 #
-# One **noise-conditional** network $s(z, \tau)$ learns the scores at all the levels. By {eq}`denoising`, the score at a noisy point
+# One **noise-conditional** network $s(z, \tau)$ learns the scores at all the levels. By {eq}`denoising`, the score at a noisy sample
 # $z = x + \tau \epsilon$ is the mean of $(x - z) / \tau^2 = -\epsilon / \tau$, given $z$. A mean is what least squares finds, so no divergence is needed.
 # We regress on the noise that we added, and multiply by $\tau$ so that all levels count alike:
 #
@@ -494,15 +551,18 @@ report.glue_figure("blurred-scores", fig)
 tau, (x, e) = 2, torch.randn(2, 50_000)
 z = x + tau * e
 c = -(z @ e) / (tau * z @ z)
+report.numbers(least_squares=c, formula=-1 / (1 + tau**2))
 assert abs(c + 1 / (1 + tau**2)) < 0.005
 
 # %% [markdown]
-# We train a sliced network and a noise-conditional one ({class}`~pbnn_core.scores.NoiseConditional`) on 5,000 points, from three seeds. Each
+# ### Two modes and a spiral
+#
+# We train a sliced network and a noise-conditional one ({class}`~pbnn_core.scores.NoiseConditional`) on 5,000 points. Each
 # then moves 2,000 chains for 1,000 steps from a uniform start: the first by plain Langevin dynamics, and the second by annealing. One data set
 # has two modes in the plane, with 80% of its points in one. The other is the spiral of {ref}`the last chapter <grid-and-spiral>`. The control draws from a Gaussian
-# fitted to 2,000 of the points. We count a sample as *on the data* if it is within three stds of a mode, or of the spiral's curve.
+# fitted to the data.
 
-# %% tags=["hide-input"]
+# %% tags=["hide-cell"]
 ROWS, STEPS, COUNT = run.size(quick=(100, 5, 50), full=(5000, 3000, 2000))
 spiral = pb.datasets.toy_density("spiral")
 turn = torch.linspace(3, 15, 2000)
@@ -561,10 +621,6 @@ shares = pd.DataFrame(
     for (data, repeat, sampler), points in clouds.items()
 )
 shares = shares.groupby(["sampler", "seed"]).first().loc[["data", "Gaussian", "plain", "annealed"]]
-report.table(
-    shares.groupby("sampler", sort=False).agg(report.mean_and_error).rename_axis(None),
-    title="Shares of the samples, ± the standard error (the first row is the aim)",
-)
 gain = shares.loc["annealed"] - shares.loc["Gaussian"]
 verdicts["generative"] = report.claim(
     run,
@@ -578,8 +634,8 @@ verdicts["generative"] = report.claim(
 )
 
 # %% tags=["hide-input"]
-fig, axes = report.figure(2, 3, height=4.9, sharex="row", sharey="row")
-titles = {"Gaussian": "fitted Gaussian", "plain": "plain Langevin", "annealed": "annealed Langevin"}
+fig, axes = report.figure(2, 3, height=4.6, sharex="row", sharey="row")
+titles = {"Gaussian": "fitted Gaussian", "plain": "plain Langevin", "annealed": "annealed"}
 for row, (data, reach) in zip(axes, [("two modes", 12), ("spiral", 36)], strict=True):
     for ax, (sampler, title) in zip(row, titles.items(), strict=True):
         ax.scatter(*clouds[data, seed, "data"].T, s=22, color="#dddddd", linewidths=0)
@@ -612,9 +668,17 @@ if run.gives_verdicts:
 # %% [markdown] tags=["finding"]
 # Both networks learn where the data lie, which the Gaussian cannot. Only annealing also learns how much lies where. It puts
 # {glue:text}`annealed-share` of its samples on the heavy mode, where {glue:text}`data-share` of the data are. Plain Langevin dynamics puts
-# {glue:text}`plain-share` there, as the blindness of the score led us to expect.
+# {glue:text}`plain-share` there, as the blindness of the score led us to expect ({ref}`full table <generation-results>`).
 
 # %% [markdown]
+# ## What to use when
+#
+# | You have | Use |
+# |---|---|
+# | A density and a cheap gradient | Exact HMC. It needs no pilot run. |
+# | A costly density, and no gradient | HMC with a fitted Gaussian's score. Try a kernel estimator if the pilot samples are curved and have few dimensions. |
+# | Data, and no density | A noise-conditional network, with annealed Langevin dynamics. |
+#
 # ## Exercises
 #
 # **1.** Why must the estimate be frozen, and not refitted to the chain as it runs?
@@ -641,14 +705,123 @@ if run.gives_verdicts:
 # every lap of an orbit.
 # ```
 #
+# **4.** Join the chapter's two halves. Train a small network on 1,000 samples of the banana with `sliced_loss`, and use it as the force of HMC.
+# How many proposals are accepted before and after training?
+
+# %% tags=["solution"]
+data, network = banana.sample(1000, seed=seed + 2), pb.mlp(2, 32, 32, 2, activation="tanh")
+path = {"draws": run.size(quick=1, full=10), "steps": 20, "step_size": 0.15, "seed": seed}
+
+
+def acceptance():
+    return hmc(banana.log_prob, start[:200], force=network, warmup=0, **path).acceptance.mean()
+
+
+before, optimizer = acceptance(), torch.optim.Adam(network.parameters(), 0.01)
+for _ in range(run.size(quick=3, full=600)):
+    batch = data[torch.randint(1000, (200,))].requires_grad_()
+    optimizer.zero_grad()
+    sliced_loss(network, batch, torch.randn_like(batch).sign()).backward()
+    optimizer.step()
+
+after = acceptance()
+report.numbers(untrained=before, trained=after)
+if run.gives_verdicts:
+    assert after > 2 * before
+
+# %% [markdown] tags=["solution", "finding"]
+# Training more than doubles the acceptance rate. Compare it with the {glue:text}`bent-gaussian` of the fitted Gaussian above, which had a fifth of the samples.
+
+# %% [markdown]
 # ## Further reading
 #
 # - {cite:t}`strathmann2015` introduce HMC with a kernel estimate of the score, and let it adapt as the chain runs.
-# - {cite:t}`rasmussen2006` derive the classifier and its Laplace approximation in their chapter 3.
+# - {cite:t}`rasmussen2006` derive the classifier, and the optimisation inside our black box, in their chapter 3.
 # - {cite:t}`song2019sliced` introduce sliced score matching, and {cite:t}`song2019` the noise-conditional network.
 #   {cite:t}`song2021` let the noise vary continuously, which turns the sampler into a stochastic differential equation.
+
+# %% [markdown] tags=["appendix"]
+# ## Full results
 #
-# How this page was made:
+# Tables give the mean over the seeds and its standard error.
+#
+# (banana-results)=
+# ### HMC on the banana
+#
+# Each chain makes 20 proposals, of up to 20 steps of size 0.15. The estimators have their default settings; `auto` tunes itself by cross-validation. The
+# *squared jump* is the mean squared distance between a chain's successive positions, with a rejection counted as zero.
+
+
+# %% tags=["hide-input"]
+def summary(frame, by, title, spec=".2f"):
+    means = frame.groupby(by, sort=False).agg(lambda values: report.mean_and_error(values, spec))
+    report.table(means.rename_axis(None), title=title)
+
+
+summary(on_curve[["force", "acceptance", "squared jump"]], "force", "HMC on the banana")
+
+# %% [markdown]
+# (glass-model)=
+# ### The Glass posterior
+#
+# Each fragment $n$ has a hidden value $f_n$, and its label $y_n = \pm 1$ has probability $\sigma(y_n f_n)$, with $\sigma$ the logistic function.
+# Under the prior the vector $f$ is Gaussian, with the covariance
+#
+# $$
+# (K_\theta)_{mn} = 9 \exp\Big(-\sum_{i=1}^9 \frac{(x_{mi} - x_{ni})^2}{2 e^{2 \theta_i}}\Big).
+# $$
+#
+# The likelihood $p(y \mid \theta)$ is an integral over $f$. The Laplace approximation finds the integrand's peak $\hat f$ by Newton's method, and replaces the integrand by the
+# Gaussian with the same height and curvature there. With $W$ the diagonal matrix of $\sigma(\hat f)\, \sigma(-\hat f)$, that gives
+#
+# $$
+# \begin{aligned}
+# &\log p(y \mid \theta) \\
+# &\approx \log p(y \mid \hat f) - \tfrac12 \hat f^\top K_\theta^{-1} \hat f \\
+# &\quad - \tfrac12 \log \det\big(I + W^{1/2} K_\theta W^{1/2}\big).
+# \end{aligned}
+# $$ (laplace-evidence)
+#
+# The chapter checks this value and its gradient against scikit-learn's. The talk shows the application as a picture without numbers, so the settings are ours:
+# the variance of 9, standardised measurements, and the prior $\theta_i \sim \N(1, 1)$.
+#
+# (glass-results)=
+# ### The samplers on it
+#
+# The pilot is 10 random walks of 260 steps, of which every tenth after the first 60 is kept. Five of them go on under each sampler, in units of the pilot's stds.
+#
+# | Sampler | Proposals a chain | Steps a proposal | Step size |
+# |---|---|---|---|
+# | Random walk | 1,200 | 1 | 0.5, 0.65, 0.8 or 1, by the squared jump of a separate run |
+# | Estimated score | 200 | 1 to 40 | 0.1 |
+# | Exact HMC | 80 | 1 to 7 | Tuned for an acceptance rate of 0.8 |
+#
+# The lengths of HMC's paths are not tuned. Neither the pilot nor the tuning counts among the evaluations.
+
+# %% tags=["hide-input"]
+columns = {"worst ESS": "in all", "per proposal": "in 1,000 proposals"}
+columns["per evaluation"] = "in 1,000 evaluations"
+title = "Effective samples of the worst parameter"
+summary(glass[["sampler", *columns]].rename(columns=columns), "sampler", title, ".0f")
+
+means, stds = (glass.groupby("sampler", sort=False)[c].agg(list) for c in ("mean", "std"))
+exact_mean, exact_std = (np.mean(each["exact HMC"], 0) for each in (means, stds))
+glass["error of the mean"] = [np.max(abs(m - exact_mean) / exact_std) for m in glass["mean"]]
+columns = ["sampler", "acceptance", "R-hat", "error of the mean"]
+summary(glass[columns], "sampler", "Checks of the chains")
+if run.gives_verdicts:
+    assert all(np.max(abs(np.mean(m, 0) - exact_mean) / exact_std) < 0.25 for m in means)
+
+# %% [markdown]
+# The column R-hat, $\hat R$, is that of the worst parameter. So is the error of the mean: its distance from that of all five runs of exact HMC, in posterior stds.
+#
+# (generation-results)=
+# ### The generated samples
+#
+# There are three seeds. A sample is on a mode, or on the spiral's curve, if it is within three stds of it.
+
+# %% tags=["hide-input"]
+summary(shares, "sampler", "Shares of the samples (the first row is the aim)")
 
 # %% tags=["hide-cell", "nbval-ignore-output"]
 report.provenance(run)

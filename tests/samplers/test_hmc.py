@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,6 +9,8 @@ from torch.distributions import Gamma, MultivariateNormal
 from torch.testing import assert_close
 
 from pbnn_core.samplers import annealed_langevin, effective_sample_size, hmc, r_hat
+from tests.pretend_gpu import pretend_gpu
+from tests.pretend_graph import Runtime
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -118,6 +122,26 @@ def test_a_seed_repeats_thinning_skips_and_nothing_else_changes():
     every = hmc(standard, start, draws=12, warmup=5, seed=1).draws
     assert_close(hmc(standard, start, draws=4, thin=3, warmup=5, seed=1).draws, every[2::3])
     assert torch.equal(start, before) and torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda x, count: hmc(standard, x, draws=count, warmup=10 * count, steps=2, seed=0),
+        lambda x, count: hmc(standard, x, draws=count, warmup=0, force=torch.neg, seed=0),
+        lambda x, count: annealed_langevin(lambda x, _: -x, x, [2, 1], steps=count, seed=0),
+    ],
+)
+def test_more_steps_make_no_more_copies_or_waits_on_a_gpu(sample):
+    counts = []
+    for steps in (1, 4):
+        runtime = Runtime()
+        with pretend_gpu(runtime) as device, mock.patch.object(runtime, "wait") as wait:
+            start = torch.zeros(2, 3).to(device)
+            runtime.set_sync_debug_mode("warn")
+            sample(start, steps)
+        counts.append(wait.call_count)
+    assert 0 < counts[0] == counts[1]  # the checks before and after the loop do wait
 
 
 def test_sampling_never_waits_for_the_device():

@@ -138,9 +138,8 @@ class _Sampler:
         """:eq:`leapfrog`. Gives the last position and momentum, and the log-density and force."""
         w, r = self.position, r.addcmul(step, self.force, value=0.5)
         for remaining in reversed(range(self.lengths.randint(1, self.steps))):
-            w = w.addcmul(step, r)
             # The momentum of a path that overflows gets it rejected; log_prob need not see it.
-            w = torch.where(w.isfinite(), w, self.position)
+            w = w.addcmul(step, r).nan_to_num_(0, 0, 0)
             if remaining:
                 r.addcmul_(step, nan_outside_support(self.evaluate_force, w, self.position)[-1])
         log_prob, force = nan_outside_support(self.evaluate, w, self.position)
