@@ -122,9 +122,9 @@ setup: options
 	$(call install,book)
 	$(if $(SCHEDULER),$(call install,dask))
 
-# Chapter 20 runs a rival that is under the GPL, so only the targets that execute chapters get it.
+# Chapter 20 runs a pretrained transformer. Only the targets that execute chapters need its library.
 setup-chapters: setup
-	$(call install,chapter18)
+	$(call install,transformers)
 
 setup-dev: setup
 	$(call install,dev)

@@ -12,6 +12,8 @@ parts:
       - file: book/partial_bayes/02_partial_bayes_by_backprop
       - file: book/partial_bayes/03_the_papers_experiment
       - file: book/partial_bayes/04_does_it_approximate_a_bnn
+      - file: book/partial_bayes/05_when_the_band_collapses
+      - file: book/partial_bayes/06_the_laplace_posterior
       - file: book/partial_bayes/07_real_data
       - file: book/partial_bayes/08_your_own_data
   - caption: Part II. Discrete expectations

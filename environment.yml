@@ -28,7 +28,6 @@ dependencies:
   - pip:
       # From pip, which gives the owner of a GPU a CUDA build.
       - torch==2.13.0
-      - ivon-opt==0.1.3  # under the GPL; only chapter 20 needs it
       - transformers==5.27.1
       - pyro-ppl==1.9.2
       - sphinx-mathjax-offline==0.0.2

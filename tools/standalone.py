@@ -19,7 +19,7 @@ WHEEL = f"pbnn_core-{metadata.version('pbnn-core')}-py3-none-any.whl"
 #: Colab opens only what is on GitHub, so the workflow pushes the notebooks and the wheel here.
 BRANCH = "notebooks"
 #: Modules that some chapters need and the package does not, and their names for pip.
-_RIVALS = {"ivon": "ivon-opt", "pyro": "pyro-ppl", "transformers": "transformers"}
+_RIVALS = {"pyro": "pyro-ppl", "transformers": "transformers"}
 #: A text with one of these tags is for one kind of target. A reader's own table may have either.
 _TASKS = {"regression": "a number", "classification": "a class"}
 

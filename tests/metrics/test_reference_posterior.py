@@ -11,7 +11,7 @@ import pbnn_core as pb
 from pbnn_core.metrics import ReferencePosterior
 from tools.options import ROOT
 
-STORED = ROOT / "book/results/20_what_a_small_posterior_buys/references"
+STORED = ROOT / "book/results/06_the_laplace_posterior/references"
 
 
 def test_the_bundled_file_is_the_chapters():
