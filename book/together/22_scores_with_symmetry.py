@@ -582,7 +582,8 @@ if run.gives_verdicts:
     assert network_errors["augmented"][0] < network_errors["plain"][0]
 
 # %% [markdown] tags=["solution"]
-# It does. Augmentation makes the network only roughly equivariant, and by {eq}`average-error` averaging can only help.
+# It does. Augmentation makes the network only roughly equivariant, and by {eq}`average-error` averaging can only help. This is one sample and one
+# seed, so it cannot say whether augmenting or averaging is the better for a network: repeat it with other seeds to see.
 
 # %% [markdown]
 # ## Further reading

@@ -10,7 +10,7 @@ _METHODS = {
     "#000000": ["truth", "R*"],
     "#333333": ["data"],
     "#7f7f7f": ["NN", "RLOO", "whole", "plain", "Sliced", "learned by the ELBO"],
-    "#882255": ["NN ensemble"],
+    "#882255": ["Straight-through", "NN ensemble"],
     "#d55e00": ["BNN", "sampled", "RODEO", "coupled", "auto", "learned"],
     "#0072b2": ["10%", "Double CV", "to_go", "averaged", "SSGE", "random"],
     "#009e73": [
@@ -24,7 +24,7 @@ _METHODS = {
         "magnitude",
     ],
     "#cc79a7": ["50%", "RELAX", "Pyro", "ν-method", "Linear", "MINE", "last layer"],
-    "#8c3d00": ["BNN ensemble", "REINFORCE", "Straight-through", "Denoising"],
+    "#8c3d00": ["BNN ensemble", "REINFORCE", "Denoising"],
     "#e69f00": ["HMC", "DisARM", "ARMS", "Stein", "GP"],
     "#56b4e9": ["Double CV, mean-field", "REBAR", "ReinMax", "Landweber", "biases"],
     "#555555": ["Gaussian"],
