@@ -55,9 +55,11 @@ def problems(chapter: Chapter) -> list[str]:
 def page(chapters: Iterable[Chapter]) -> str:
     parts = []
     for chapter in chapters:
-        page = f"../{chapter.source.parent.name}/{pages.results_path(chapter).stem}"
-        title = f"{int(chapter.name[:2])}. {pages.title(notebooks.source(chapter))}"
-        long_runs, rows = notebooks.long_runs(notebooks.source(chapter)), []
+        source = notebooks.source(chapter)
+        path = pages.results_path(chapter) if pages.split(source)[1] else chapter.source
+        page = f"../{path.parent.name}/{path.stem}"
+        title = f"{int(chapter.name[:2])}. {pages.title(source)}"
+        long_runs, rows = notebooks.long_runs(source), []
         for name, record in _records(chapter).items():
             files = [
                 f"{{download}}`{suffix[1:]} <../results/{chapter.name}/{name}{suffix}>`"

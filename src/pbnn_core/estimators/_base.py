@@ -64,7 +64,7 @@ class Draws:
 
     @cached_property
     def importance(self) -> Tensor:
-        """How much each element's variance counts: the squared weights, with a sum of 1."""
+        """How much each element's variance counts. The squared weights, with a sum of 1."""
         squares = self.weights.double().square()
         return squares / squares.sum()
 
