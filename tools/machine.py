@@ -65,7 +65,7 @@ def long_run_seconds(chapter: Chapter) -> float:
 
 
 def expected_time(chapters: Sequence[Chapter], profile: str, device: str, jobs: int) -> str:
-    seconds = sum(published_seconds(c) - long_run_seconds(c) for c in chapters)
+    seconds = sum(max(0, published_seconds(c) - long_run_seconds(c)) for c in chapters)
     work = f"{duration(seconds)} of one CPU core"
     if profile == "paper":
         return (

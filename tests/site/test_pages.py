@@ -50,7 +50,7 @@ def faults(visit, html, home):
         found += page.evaluate(LAYOUT)
         for source, alt, width in page.locator("article figure img:visible").evaluate_all(FIGURES):
             image = Image.open(html / urlsplit(source).path[1:])
-            if float(image.info["smallest type in pixels"]) * width / image.width < 8:
+            if float(image.info.get("smallest type in pixels", 0)) * width / image.width < 8:
                 found.append(f"type too small to read: {alt}")
         found += page.evaluate(CONTRAST, "light") + page.evaluate(CONTRAST, "dark")
         page.set_viewport_size({"width": 1280, "height": 800})
