@@ -16,6 +16,7 @@ NAMES = [
     "estimators",
     "scores",
     "score_accuracy",
+    "samplers",
     "scaling",
     "tabular",
     "table_rivals",

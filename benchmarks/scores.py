@@ -12,7 +12,7 @@ import time
 import torch
 from torch import Tensor
 
-from benchmarks.record import judged, one_core, peak_bytes, record
+from benchmarks.record import headline, judged, one_core, peak_bytes, record
 from pbnn_core import scores
 
 STEPS = 11
@@ -74,25 +74,37 @@ def extra_megabytes(name: str) -> float:
     return (peak_bytes() - before) / 1e6
 
 
+def seconds(name: str, *shape: int) -> tuple[float, float]:
+    """Our median time, and the plain version's."""
+    (estimator, plain, _), x, times = CASES[name], torch.randn(shape), []
+    for _ in range(9):
+        began, ours = time.process_time(), estimator.fit(x).at_samples()
+        middle, theirs = time.process_time(), plain(x)
+        times.append((middle - began, time.process_time() - middle))
+    if (ours - theirs).norm() > 0.01 * theirs.norm():
+        sys.exit(f"error: {name} and its plain version disagree")
+    fast, slow = (statistics.median(side) for side in zip(*times, strict=True))
+    return fast, slow
+
+
 def main() -> int:
     one_core()
     torch.manual_seed(0)
     # First, and each in a new process: a peak is inherited, and never falls.
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         memory = {name: pool.apply(extra_megabytes, [name]) for name in CASES}
-    x, rows = torch.randn(500, 64), []
-    for name, (estimator, plain, target) in CASES.items():
-        times = []
-        for _ in range(15):
-            began, ours = time.process_time(), estimator.fit(x).at_samples()
-            middle, theirs = time.process_time(), plain(x)
-            times.append((middle - began, time.process_time() - middle))
-        fast, slow = (statistics.median(side) for side in zip(*times, strict=True))
-        if (ours - theirs).norm() > 0.01 * theirs.norm():
-            sys.exit(f"error: {name} and its plain version disagree")
-        row = {"": name, "Ours": f"{1000 * fast:.0f} ms", "Plain": f"{1000 * slow:.0f} ms"}
-        row["Speed-up"] = judged(slow / fast, ".1f", least=target)
+    rows = []
+    for name, (_, _, target) in CASES.items():
+        (tiny, plain_tiny), (fast, slow) = seconds(name, 100, 2), seconds(name, 500, 64)
+        row = {"": name, "Small": f"{1000 * tiny:.1f} ms", "Speed-up": f"{plain_tiny / tiny:.1f}"}
+        row["Large"] = f"{1000 * fast:.0f} ms"
+        row["Speed-up, large"] = judged(slow / fast, ".1f", least=target)
         rows.append(row | {"Extra MB": judged(memory[name], ".0f", most=300)})
+        if name == "SSGE":
+            for size, ratio in {"100 × 2": plain_tiny / tiny, "500 × 64": slow / fast}.items():
+                headline(
+                    f"The spectral score of {size} samples", "a plain version", ratio
+                )
     return record("scores", rows)
 
 

@@ -227,7 +227,6 @@ if run.gives_verdicts:
 # {ref}`the last chapter <gaussian-map>` found kernels at their best. Let us see what is left of that in nine.
 
 # %% [markdown]
-# (glass)=
 # ## A real posterior
 #
 # The Glass table has nine measurements on each of 214 fragments, and we want to tell window glass from the rest. Which measurements matter?
@@ -262,6 +261,7 @@ report.numbers(formula=formula, package=estimated)
 assert abs(estimated / formula - 1) < 0.2
 
 # %% [markdown]
+# (glass)=
 # ### The experiment
 #
 # A random walk of 2,600 evaluations, thinned, supplies 200 pilot samples. We leave that cost out of the count. Each estimator is fitted to them with its defaults. Every sampler then runs five chains. We take
