@@ -18,6 +18,7 @@ from pbnn_core.models._batched.rows import Probe
 
 _OUTPUTS = 2**20  # numbers in one block of outputs
 _ACTIVATIONS = {"cpu": 2**22, "cuda": 2**27}  # numbers in one call of the network
+_CACHED = 2**20
 
 
 def parts(
@@ -60,6 +61,8 @@ def outputs(
     probe = Probe(network, layout, chunks[0])
     # Drawing the weights costs little beside a few activations for each weight.
     room = max(_ACTIVATIONS.get(mean.device.type, 2**22), 4 * layout.size)
+    if network.is_mlp and mean.is_cpu:  # its calls are cheap enough to be cut to the cache's size
+        room = min(room, max(_CACHED, 16 * layout.size * layout.members))
     room //= 1 if layout.is_large else layout.members
     rows, per_row = probe.rows, samples * layout.members * probe.outputs
     is_small = per_row * rows * len(chunks) <= 16 * _OUTPUTS

@@ -89,7 +89,7 @@ class LogPosterior:
 
         @np.errstate(all="ignore")  # a path that overflows is rejected
         def at(positions: Tensor) -> Tensor:
-            fused.run(table, self.weights(positions).numpy())
+            fused.run(table, self.weights(positions).numpy(force=True))
             return self._padded(slopes).addcmul(stiffness, positions)
 
         return at
