@@ -9,6 +9,7 @@ NAMES = [
     "method_sizes",
     "optimisation",
     "ensemble",
+    "sampling",
     "laplace_torch",
     "trained",
     "compiled",

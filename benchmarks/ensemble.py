@@ -14,7 +14,7 @@ from torch import Tensor
 
 import pbnn_core as pb
 from benchmarks import peers
-from benchmarks.record import judged, one_core, record
+from benchmarks.record import headline, judged, one_core, record
 
 FRACTIONS, STEPS = [0, 1] + [0.1] * 10 + [0.25] * 6 + [0.5] * 3, 600
 
@@ -71,30 +71,38 @@ def table(samples: int) -> dict[str, str]:
     cells, count = {"126 networks: `pbnn_core`": f"{seconds:.1f} s"}, len(FRACTIONS)
 
     def compare(label: str, times: dict[str, float], own: float, least: float) -> None:
-        cells.update({name: f"{value:.1f} s" for name, value in times.items()})
+        cells.update({name: f"{value:.{1 + (value < 1)}f} s" for name, value in times.items()})
         ratio = min(times.values()) / own
         cells[f"**{label}**"] = f"**{judged(ratio, '.1f', least=least)}**"
 
-    apart = sum(ours([name], FRACTIONS, samples)[2] for name in pb.datasets.TOY_NAMES)
-    cells["The same, one function at a time"] = f"{apart:.1f} s"
+    # The nearest rival runs right after us, since the machine's speed drifts.
+    jax = {name: against(name, work, losses, samples) for name in peers.IN_JAX}
+    compare("Speed-up with compilation", {n: t[0] for n, t in jax.items()}, seconds, 2)
+    warm = {f"{name}, compiled already": total - lost for name, (total, lost) in jax.items()}
+    compare("Speed-up without", warm, seconds, 1)
+    task = f"Training the paper's 126 networks, {samples} draw{'s' * (samples > 1)} a step"
+    headline(task, "NumPyro, compiled already", min(warm.values()) / seconds)
 
     # These train one network after another, so one function's time stands for each of the six.
     first = [part[:count] for part in work], losses[:count], samples
     times = {name: 6 * against(name, *first)[0] for name in peers.IN_PYTORCH}
     compare("Speed-up over the faster", times, seconds, 10)
-    jax = {name: against(name, work, losses, samples) for name in peers.IN_JAX}
-    compare("Speed-up with compilation", {n: t[0] for n, t in jax.items()}, seconds, 2)
-    warm = {f"{name}, compiled already": total - lost for name, (total, lost) in jax.items()}
-    compare("Speed-up without", warm, seconds, 1)
+    apart = sum(ours([name], FRACTIONS, samples)[2] for name in pb.datasets.TOY_NAMES)
+    cells["`pbnn_core`, one function at a time"] = f"{apart:.1f} s"
     floor = products(6 * (1 + (count - 1) * samples))
     cells["The matrix products alone"] = f"{floor:.1f} s; we take {seconds / floor:.1f} times that"
 
     works, curves, thrice = zip(*(ours(["f3"], [0.1], samples) for _ in range(3)), strict=True)
     work = [torch.cat(parts) for parts in zip(*works, strict=True)]
     losses, seconds = torch.cat(curves), sum(thrice)
-    cells["One 10% network: `pbnn_core`"] = f"{seconds / 3:.1f} s"
+    cells["One 10% network: `pbnn_core`"] = f"{seconds / 3:.2f} s"
     times = {f"{n}, one": against(n, work, losses, samples)[0] / 3 for n in peers.IN_PYTORCH}
     compare("Speed-up for one", times, seconds / 3, 2)
+    if samples == 1:
+        peer = min(times, key=times.__getitem__)
+        headline(
+            "Training one small network", peer.removesuffix(", one"), 3 * times[peer] / seconds
+        )
     return cells
 
 
@@ -102,6 +110,7 @@ def main() -> int:
     one_core()
     pyro.set_rng_seed(0)
     torch.optim.Adam([torch.zeros(1)])  # a one-off import inside torch; nobody pays for it
+    ours(["f1"], [0.1], 1)  # nor for our own imports
     one, ten = table(1), table(10)
     rows = [{"": label, "1 draw a step": one[label], "10 draws": ten[label]} for label in one]
     return record("ensemble", rows, "pyro-ppl", "torchbnn", "numpyro", "jax")
