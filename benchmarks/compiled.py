@@ -13,6 +13,11 @@ from benchmarks.record import one_core, record
 STEPS = {16: 400, 64: 200, 256: 40, 1024: 6}
 
 
+def by_autograd(model: pb.PartialBayes, *batch: Any, **options: Any) -> Any:
+    """Without it `fit` would differentiate these networks by hand."""
+    return model.loss_terms(*batch, **options)
+
+
 def fitted(width: int, steps: int, objective: Any) -> tuple[float, float]:
     """The seconds, and the last loss."""
     x = torch.linspace(-1, 1, 128 * 8).view(8, 128).T
@@ -28,13 +33,13 @@ def fitted(width: int, steps: int, objective: Any) -> tuple[float, float]:
 def main() -> int:
     one_core()
     torch.compiler.config.force_disable_caches = True
-    fitted(16, 2, None)
+    fitted(16, 2, by_autograd)
     rows = []
     for width, steps in STEPS.items():
         torch.compiler.reset()
         compiled = torch.compile(pb.PartialBayes.loss_terms)
         start = fitted(width, 2, compiled)[0]
-        turns = [[fitted(width, steps, how) for how in (None, compiled)] for _ in range(3)]
+        turns = [[fitted(width, steps, how) for how in (by_autograd, compiled)] for _ in range(3)]
         (plain, loss), (fast, other) = (min(side) for side in zip(*turns, strict=True))
         if not math.isclose(loss, other, rel_tol=0.01):
             sys.exit(f"error: at width {width} the compiled loss is {other}, not {loss}")
