@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 import pbnn_core as pb
-from tools import explorable
+from tools import explorable, store
 from tools.options import ROOT
 
 
@@ -15,6 +15,10 @@ def test_the_stored_fits_are_up_to_date():
 
 
 def test_other_settings_or_another_package_make_them_stale(monkeypatch):
+    monkeypatch.setattr(explorable, "_network", lambda: pb.mlp(1, 10, 1))  # for speed
+    key = store.key(explorable.fits, explorable.RUNS, explorable.quick_digest())
+    monkeypatch.setattr(store, "read", lambda path: ({"key": key}, []))
+    assert explorable.is_current(ROOT)
     with monkeypatch.context() as patch:
         patch.setattr(explorable, "SETTINGS", replace(explorable.SETTINGS, noise_std=0.4))
         assert not explorable.is_current(ROOT)
