@@ -5,25 +5,22 @@
 # about a *function*. A Bayesian neural network (BNN), as we built it in Part I, accepts beliefs only
 # about its *weights*, and nobody knows which distribution of weights means "seasonal".
 #
-# A **functional BNN**, or fBNN, puts the prior on the function instead {cite:p}`sun2019`. It is trained by
-# variational inference, as before. The price is that the network's distribution over functions has no
-# formula, and this is where score estimation comes in. It is one of the applications in the talk
-# {cite:p}`shi_talk`.
-#
-# We derive the method, and meet the objection that its objective can be infinite. Then we test it where the
-# right answer is known.
+# A **functional BNN**, or fBNN, puts the prior on the function instead {cite:p}`sun2019`. The price is that the
+# network's distribution over functions has no formula, so training needs an estimate of its score. This is one of the
+# applications in the talk {cite:p}`shi_talk`. Does it find the posterior? We test it where the right answer is known.
 
 # %% [markdown] tags=["finding"]
-# It gets the mean right long before it gets the uncertainty right. We trace its narrow bands mainly to slow
-# optimisation, and a few simple changes bring them near the exact ones. With a prior known only by its samples they
-# remain unreliable in our runs.
+# It finds the mean quickly, and the uncertainty slowly and only roughly. With a prior known only by its samples, the estimated gradient does not
+# even aim at the posterior, and the band's width depends on when training stops.
 
 # %% tags=["parameters", "hide-cell"]
 profile = "full"
 device = "auto"
 seed = 0
+long_runs = ["cubic-ssge", "cubic-gaussian", "pieces-ssge"]
 
 # %% tags=["hide-cell"]
+import copy
 import math
 
 import numpy as np
@@ -34,130 +31,108 @@ from torch.testing import assert_close
 
 import pbnn_core as pb
 from pbnn_core import report
-from pbnn_core.kernels import RBF, Linear, Periodic
+from pbnn_core.kernels import RBF, Linear, Matern, Periodic
 
 run = pb.runs.start(profile, device, seed)
-seeds = range(seed, seed + run.size(quick=1, full=5, paper=10))
+seeds = range(seed, seed + run.size(quick=1, full=3, paper=10))
+verdicts = {}
 
 # %% [markdown]
 # (weight-priors)=
 # ## What is wrong with a prior on weights
 #
-# A weight has no meaning by itself. Swap two hidden units, each with its incoming and outgoing weights, and
-# the function is the same. So the posterior over weights has a copy of every mode for each ordering of the
-# units, and a Gaussian $q$ can cover only one of them.
-
-# %%
-line = torch.linspace(-3, 3, 200)[:, None]
-net = pb.mlp(1, 5, 1)
-with torch.no_grad():
-    before, order = net(line), torch.randperm(5)
-    net[0].weight.data, net[0].bias.data = net[0].weight[order], net[0].bias[order]
-    net[2].weight.data = net[2].weight[:, order]
-assert_close(net(line), before)
+# A prior on weights does imply a prior on functions, and we can look at it: draw weights, and plot the
+# network. {numref}`fig-priors` shows that what we get is an accident of the architecture. The same
+# $\N(0, 1)$ means values in the tens in one network, and in the thousands in another. Neither means "periodic".
 
 # %% tags=["hide-input"]
-fig, axes = report.figure(1, 4, height=2.2, sharex=True)
-for ax, (activation, depth) in zip(axes, [("relu", 1), ("relu", 4), ("tanh", 4)], strict=False):
+fig, axes = report.figure(1, 3, height=2.4, sharex=True)
+line = torch.linspace(-3, 3, 200)[:, None]
+for ax, depth in zip(axes, [1, 4], strict=False):
     for _ in range(4):
-        network = pb.mlp(1, *[50] * depth, 1, activation=activation, weight_std=1.0)
-        ax.plot(line, network(line).detach(), color=report.COLORS["BNN"], linewidth=0.8)
-    ax.set(title=f"{activation}, {depth} × 50", xlabel="$x$")
+        network = pb.mlp(1, *[50] * depth, 1, activation="relu", weight_std=1.0)
+        ax.plot(line, network(line).detach(), color=report.COLORS["BNN"], linewidth=1)
+    ax.set(title="one layer" if depth == 1 else "four layers", xlabel="$x$")
 covariance = Periodic(period=2.0)(line.double(), line.double()).detach() + 1e-8 * torch.eye(200)
 drawn = torch.linalg.cholesky(covariance) @ torch.randn(200, 3, dtype=torch.float64)
-axes[3].plot(line, drawn, color=report.COLORS["GP"], linewidth=0.8)
-axes[3].set(title="a periodic GP", xlabel="$x$")
+axes[2].plot(line, drawn, color=report.COLORS["GP"], linewidth=1)
+axes[2].set(title="a periodic prior", xlabel="$x$")
 axes[0].set_ylabel("$f(x)$")
 report.glue_figure("priors", fig)
 
 # %% [markdown]
-# A prior on weights does imply a prior on functions, and we can look at it: draw weights, and plot the
-# network. {numref}`fig-priors` shows that what we get is an accident of the architecture. The same
-# $\N(0, 1)$ means values in the tens in one network, and in the thousands in another. None of the three
-# means "periodic".
-#
 # ```{glue:figure} priors
 # :name: fig-priors
-# :alt: Four panels of random functions: bent lines of size 20, bent lines of size thousands, jagged curves, and smooth repeating waves.
+# :alt: Three panels of random functions: bent lines of size 20, bent lines of size thousands, and smooth repeating waves.
 #
-# Functions drawn from one weight prior in three networks, whose titles give the activation and the
-# layers × units (note the scales). On the right, draws from a prior on functions.
+# Functions drawn from one weight prior in two ReLU networks with hidden layers of 50 units (note the scales), and from a prior on functions.
 # ```
 #
 # (gp)=
 # ## A prior on functions
 #
-# How can we write down a distribution over functions? We only ever look at a function at finitely many
-# inputs $X = (x_1, \dots, x_n)$. So it is enough to say, for every such list, how the vector of values
-# $f_X = (f(x_1), \dots, f(x_n))$ is distributed.
+# We only ever look at a function at finitely many inputs $X = (x_1, \dots, x_n)$. So to define a distribution over functions it is
+# enough to say, for every such list, how the vector of values $f_X = (f(x_1), \dots, f(x_n))$ is distributed.
 #
 # A **Gaussian process** (GP) gives the simplest answer: $f_X \sim \N(0, K_{XX})$ {cite:p}`rasmussen2006`. Entry
 # $(i, j)$ of the covariance is a kernel, $k(x_i, x_j)$, which here says how alike the function's values at two
-# inputs are. Each belief has its kernel:
+# inputs are. `RBF`, the radial basis function $\exp(-(x - x')^2 / 2\ell^2)$, means "smooth over distances of about $\ell$". `Periodic` means "it repeats", and
+# `Linear` a straight line. Adding kernels adds independent functions.
 #
-# | Belief | Kernel $k(x, x')$, up to a factor | In the package |
-# |---|---|---|
-# | Smooth over distances of about $\ell$ | $\exp(-(x - x')^2 / 2\ell^2)$ | `RBF` |
-# | Repeats with period $T$ | $\exp(-2 \sin^2(\pi (x - x') / T) / \ell^2)$ | `Periodic` |
-# | A straight line | $x x'$ | `Linear` |
-#
-# Adding kernels adds independent functions, so `Linear() + Periodic()` is a trend with a cycle on top.
-#
-# Now observe $y = f_X + \text{noise}$, with Gaussian noise of standard deviation (std) $\sigma_y$. Covariances of
-# independent terms add, so $y \sim \N(0, C)$ with $C = K_{XX} + \sigma_y^2 I$. Its log-density is the log-evidence,
+# Now observe $y = f_X + \text{noise}$, with Gaussian noise of standard deviation (std) $\sigma_y$. Then $y \sim \N(0, C)$ with
+# $C = K_{XX} + \sigma_y^2 I$. We choose the kernel's parameters, such as $\ell$, to maximise the log-evidence,
 #
 # $$
-# \log p(y) = -\tfrac12 y^\top C^{-1} y - \tfrac12 \log \det(2 \pi C),
+# \log p(y) = -\tfrac12 y^\top C^{-1} y - \tfrac12 \log \det(2 \pi C).
 # $$ (gp-evidence)
 #
-# which we maximise to choose the kernel's parameters, such as $\ell$ and $T$. The values $f_Z$ at new inputs $Z$ are
-# jointly Gaussian with $y$, and their covariance with it is $K_{ZX}$. The rule for conditioning a Gaussian then gives
-# the exact posterior:
+# The values $f_Z$ at new inputs $Z$ are jointly Gaussian with $y$. The rule for conditioning a Gaussian then gives the exact posterior, a Gaussian with
 #
 # $$
-# f_Z \mid y \sim \N\big(K_{ZX} C^{-1} y,\; K_{ZZ} - K_{ZX} C^{-1} K_{XZ}\big).
+# \begin{aligned}
+# \text{mean} &= K_{ZX} C^{-1} y, \\
+# \text{covariance} &= K_{ZZ} - K_{ZX} C^{-1} K_{XZ}.
+# \end{aligned}
 # $$ (gp-posterior)
 #
-# The mean is a weighted sum of the observations. The covariance is the prior's, less what the data have explained.
+# Here $K_{ZX}$ holds the kernel between the new inputs and the observed ones. The mean is a weighted sum of the observations. The covariance is the prior's, less what the data have explained.
 
 # %%
 gp = pb.GaussianProcess(RBF(), noise_std=0.3).requires_grad_(False)
-points, y = torch.tensor([[-1.0], [0.0], [0.7], [2.0]]).double(), torch.tensor([0.5, -0.2]).double()
-K = gp.kernel(points, points)  # the first two points are the data
+inputs = torch.tensor([[-1.0], [0.0], [0.7], [2.0]]).double()
+y = torch.tensor([0.5, -0.2]).double()  # seen at the first two
+K = gp.kernel(inputs, inputs)
 C = K[:2, :2] + 0.09 * torch.eye(2).double()
 evidence = MultivariateNormal(0 * y, C).log_prob(y)
-assert_close(gp.log_marginal_likelihood(points[:2], y), evidence)
 mean, covariance = K[:, :2] @ C.inverse() @ y, K - K[:, :2] @ C.inverse() @ K[:2]
-assert_close(gp.posterior(points[:2], y, points), (mean, covariance))
+
+package = gp.posterior(inputs[:2], y, inputs)
+report.numbers(mean_by_hand=mean, package=package[0])
+assert_close(package, (mean, covariance))
+assert_close(gp.log_marginal_likelihood(inputs[:2], y), evidence)
 
 # %% [markdown]
 # (functional-bound)=
 # ## The functional ELBO
 #
 # Why not stop there? Inverting $C$ costs the cube of the number of observations, and the formula holds only for a GP
-# prior and Gaussian noise. A network has neither limit. So we approximate the posterior by a network with random
-# weights, and use problems that a GP can solve exactly to find out how well that works.
+# prior and Gaussian noise. A network with random weights has neither limit. Each draw of the weights gives one function, so the network
+# defines a distribution $q$ over functions, which we train to approximate the posterior.
 #
-# Each draw of the weights gives one function, so the network defines a distribution $q$ over functions. The loss of {ref}`chapter 1 <variational-inference>` was a misfit plus the KL divergence from $q$ to the prior. We keep the misfit, and
+# The loss of {ref}`chapter 1 <variational-inference>` was a misfit plus the KL divergence from $q$ to the prior. We keep the misfit, and
 # move the KL from the weights to the function's values. We cannot compare values everywhere, so each step compares
 # them on a **measurement set** $X$: the training inputs, and some more drawn at random from the region where we shall
 # want predictions. The loss is the negative of the **functional ELBO**:
 #
 # $$
-# \mathcal L = -\E_q[\log p(y \mid f)] + \E_X\, \KL\big(q(f_X) \,\|\, p(f_X)\big).
+# \begin{aligned}
+# \mathcal L = {}& -\E_q[\log p(y \mid f)] \\
+# &+ \E_X\, \KL\big(q(f_X) \,\|\, p(f_X)\big).
+# \end{aligned}
 # $$ (functional-elbo)
 #
-# Why should its minimum be the posterior? As $X$ holds the training inputs, the likelihood depends on $f$ only through
-# $f_X$. Bayes' rule for that vector is $p(y \mid f_X)\, p(f_X) = p(f_X \mid y)\, p(y)$. So for each $X$ the two terms
-# combine into
-#
-# $$
-# \E_q\left[\log \frac{q(f_X)}{p(y \mid f_X)\, p(f_X)}\right]
-# = \KL\big(q(f_X) \,\|\, p(f_X \mid y)\big) - \log p(y).
-# $$
-#
-# The evidence is a constant. The loss is therefore least when $q$ agrees with the posterior wherever the random
-# inputs fall. We check that on the four points above.
+# As $X$ holds the training inputs, the likelihood depends on $f$ only through $f_X$. So by Bayes' rule, as in chapter 1, the two terms are
+# the KL from $q(f_X)$ to the posterior $p(f_X \mid y)$, less the constant $\log p(y)$. The loss is therefore least when $q$ is the posterior.
 
 
 # %%
@@ -167,376 +142,204 @@ def loss(mean, covariance):
     return (misfit + math.log(2 * math.pi * 0.09) / 2).sum() + kl
 
 
+cost_of_narrowing = loss(mean, 0.5 * covariance) - loss(mean, covariance)
+report.numbers(
+    minus_log_evidence=-evidence,
+    loss_of_the_posterior=loss(mean, covariance),
+    loss_if_too_narrow=loss(mean, 0.5 * covariance),
+)
 assert_close(loss(mean, covariance), -evidence)
 assert loss(mean + 0.1, covariance) > -evidence < loss(mean, 0.9 * covariance)
 
 # %% [markdown]
-# (infinite-kl)=
-# ## An objection: the KL can be infinite
-#
-# A network with one random weight can produce only a one-parameter family of functions. Its values at two inputs
-# lie on a curve in the plane, while the prior spreads over the whole plane ({numref}`fig-infinite-kl`, left). A curve
-# has no area. So $q$ puts all of its probability on a set to which the prior gives none, and
-# $\KL(q \,\|\, p)$ is infinite.
-#
-# More weights only put this off. With $r$ random weights the values lie on a surface of at most $r$ dimensions, and the
-# KL is infinite on every measurement set of more than $r$ inputs, unless the prior is confined to that same surface.
-# {cite:t}`sun2019` prove that the KL between two distributions over whole functions is the supremum of the KLs over all
-# finite sets. So, as {cite:t}`burt2020` point out, for a wide class of networks and GP priors it is infinite
-# *whatever the weights' distribution*. It cannot tell a good $q$ from a bad one.
-#
-# Two things keep {eq}`functional-elbo` finite in practice. The measurement sets are small. And the authors' code
-# adds **injected noise**: independent $\N(0, \gamma^2)$ on every value, of both $q$ and the prior, in the KL term only.
-# That thickens the curve into a ribbon, which has an area.
-#
-# We can see what this does in a case with a formula. Let the prior's covariance on $X$ have eigenvalues $\lambda_j$, from
-# the largest down. Let $q$ match it perfectly along the first $r$ eigenvectors, and not vary along the others. With the
-# noise, each of those others compares $\N(0, \gamma^2)$ with $\N(0, \lambda_j + \gamma^2)$, and {eq}`gaussian-kl` gives
-#
-# $$
-# \KL = \frac12 \sum_{j > r} \left[\log\Big(1 + \frac{\lambda_j}{\gamma^2}\Big)
-# - \frac{\lambda_j}{\lambda_j + \gamma^2}\right].
-# $$
-#
-# A direction in which the prior varies by much less than $\gamma$ costs almost nothing. Every other direction that $q$
-# lacks costs more and more as $\gamma \to 0$.
-
-
-# %%
-def kl_of_truncation(K, rank, gamma):
-    missing = torch.linalg.eigvalsh(K).flip(0)[rank:]
-    return (torch.log1p(missing / gamma**2) - missing / (missing + gamma**2)).sum() / 2
-
-
-variances, directions = torch.linalg.eigh(K)
-rank_two = directions[:, 2:] * variances[2:] @ directions[:, 2:].T
-q, p = (MultivariateNormal(0 * mean, each + 0.1**2 * torch.eye(4)) for each in (rank_two, K))
-assert_close(kl_of_truncation(K, 2, 0.1), kl_divergence(q, p))
-
-# %% tags=["hide-input"]
-fig, (left, right) = report.figure(1, 2, height=3)
-cloud = torch.randn(500, 2) @ torch.tensor([[1.0, 0.5], [0.0, 0.75**0.5]])
-left.plot(*cloud.T, ".", color=report.COLORS["GP"], markersize=3, label="the prior")
-weight = torch.linspace(-2.2, 2.2, 500)
-curve = torch.stack([weight, 1.5 * weight.tanh()], 1)
-ribbon = curve + 0.15 * torch.randn(500, 2)
-left.plot(*ribbon.T, ".", color=report.COLORS["fBNN"], markersize=3, label="$q$ with noise")
-left.plot(*curve.T, color="black", label="$q$")
-left.set(xlabel="$f(x_1)$", ylabel="$f(x_2)$", ylim=(-3, 4.5), title="One random weight")
-left.legend(loc="upper left", markerscale=2.5, labelspacing=0.2)
-counts, rough = [5, 10, 20, 40, 80, 160], pb.kernels.Matern(nu=1.5).requires_grad_(False)
-lines = [torch.linspace(-3, 3, count).double()[:, None] for count in counts]
-for gamma, style in {0.001: "-", 0.01: "--", 0.1: ":"}.items():
-    kls = [kl_of_truncation(rough(X, X), 10, gamma) for X in lines]
-    right.plot(counts, kls, style, color=report.COLORS["fBNN"], label=f"γ = {gamma}")
-right.set(xlabel="inputs in the measurement set", ylabel="KL, nats", title="Ten random weights")
-right.legend()
-report.glue_figure("infinite-kl", fig)
-
-# %% [markdown]
-# ```{glue:figure} infinite-kl
-# :name: fig-infinite-kl
-# :alt: Left, a broad cloud of points, crossed by a thin curve with a narrow ribbon of points around it. Right, three curves that are zero up to ten inputs and then rise, the more steeply the smaller the noise.
-#
-# Left: the values at two inputs. Right: the formula above for $r = 10$ and a prior on moderately rough functions (a
-# Matérn kernel). Once there are more inputs than weights, the KL grows with their number, and as the noise shrinks.
-# ```
-#
-# So what we minimise is not the KL between distributions over functions. It is a smoothed stand-in, and $\gamma$ and the
-# size of $X$ are part of its definition. Whether it leads to the posterior is a matter for experiment.
+# There is a catch. A network with one random weight makes a one-parameter family of functions, so its values at two inputs lie on a curve.
+# The prior gives a curve no probability, and the KL is infinite. With $r$ random weights the same happens once there are more than $r$ inputs {cite:p}`burt2020`. So the fBNN's authors add
+# **injected noise**, $\N(0, \gamma^2)$ on every value of both $q$ and the prior, in the KL only. That thickens the curve into a ribbon
+# ({ref}`a picture and a formula <infinite-kl>`).
 #
 # ## Build the gradient
 #
-# We can draw $f_X$ from the network, but have no formula for its density: $q(f_X)$ is implicit. That is the problem of {ref}`chapter 13 <two-levels>`, and {eq}`kl-gradient` solves it. The KL's gradient needs only the difference between two scores,
-# $s_q - s_p$, at the draws. One step of training is then:
+# We can draw $f_X$ from the network, but have no formula for its density: $q(f_X)$ is implicit. That is the problem of {ref}`chapter 13 <two-levels>`, and
+# {eq}`kl-gradient` solves it. The KL's gradient needs only the difference of two scores, $s_q - s_p$, at the draws. Think of them as two forces.
+# The prior's score $s_p$ *pulls* each draw toward likely functions, and $-s_q$ *pushes* the draws apart. One step of training is:
 #
 # 1. Choose the measurement set $X$, of $n$ inputs.
-# 2. Draw $M$ sets of weights, and run each on *all* of $X$. That gives $M$ points in $n$ dimensions.
-# 3. Add the noise, and estimate $s_q$ from those points. The source uses SSGE, {eq}`ssge`.
+# 2. Draw $M$ sets of weights, and run each on *all* of $X$. That gives $M$ samples in $n$ dimensions.
+# 3. Add the noise, and estimate $s_q$ from those samples by the spectral estimator SSGE, {eq}`ssge`. Its kernel compares whole draws; it is not the GP's, which compares inputs.
 # 4. The GP's score is known: $s_p(f) = -(K_{XX} + \gamma^2 I)^{-1} f$.
 # 5. Backpropagate $s_q - s_p$ through the draws, and add the gradient of the misfit.
 #
-# Here are steps 3 to 5, checked against {class}`~pbnn_core.FunctionalELBO`. The noise has mean zero and $s_p$ is linear, so
-# we can leave the noise out of $f$ in step 4, which spares the gradient some variance.
-
-
-# %%
-def kl_surrogate(f, K, gamma, generator):
-    """A number with the gradient of the KL, from draws f of shape [M, n]."""
-    noisy = f + gamma * torch.empty_like(f).normal_(generator=generator)
-    s_q = pb.scores.SSGE().fit(noisy).at_samples()
-    s_p = -torch.linalg.solve(K + gamma**2 * torch.eye(len(K)), f.T).T
-    return ((s_q - s_p).detach() * f).sum(1).mean()
-
-
-f = torch.randn(50, 4, dtype=torch.float64, requires_grad=True)  # in place of a network's draws
-elbo = pb.FunctionalELBO(gp, measure=(-3, 3), noise_std=0.125, estimator=pb.scores.SSGE())
-ours = kl_surrogate(f, K, 0.125, torch.Generator().manual_seed(0))
-theirs = elbo.kl(f, points, torch.Generator().manual_seed(0))
-assert_close(torch.autograd.grad(ours, f), torch.autograd.grad(theirs, f))
-
-# %% [markdown]
-# In the package, that objective is handed to `pb.fit(model, x, y, objective=elbo, samples=100)`. Nothing in it needs every
-# weight to be random, so the model may be any of Part I's partial BNNs.
+# Here are steps 3 to 5. `spectral(samples, at, share)` is SSGE with {ref}`the authors' settings <fbnn-settings>`. It returns the scores, and the number of terms that hold that `share` of the eigenvalues' total.
 #
-# (no-sampling)=
-# ### A version with no sampling
-#
-# One partial BNN will serve us as a control. Let only the last layer's weights be random, with independent Gaussians of
-# stds $\sigma_k$. Then $f_X = \Phi w + b$, where the matrix $\Phi$ holds the last hidden layer's outputs, or *features*, at
-# $X$. A linear map of a Gaussian is Gaussian. So $q(f_X) = \N(m, \Sigma)$, where $m$ is the output at the mean weights and
-# $\Sigma = \Phi \operatorname{diag}(\sigma^2)\, \Phi^\top$, and every term of the loss has a formula. With the prior's
-# precision matrix $P = (K_{XX} + \gamma^2 I)^{-1}$, and up to a constant,
-#
-# $$
-# \begin{aligned}
-# \mathcal L_X = {}& \sum_{i \in \text{data}} \frac{(y_i - m_i)^2 + \Sigma_{ii}}{2 \sigma_y^2} \\
-# &+ \tfrac12 \big(m^\top P m + \operatorname{tr} P \Sigma\big) - \tfrac12 \log\det(\Sigma + \gamma^2 I).
-# \end{aligned}
-# $$ (gaussian-functional-loss)
-#
-# The first line is the misfit. The second is the KL, split into the *cross-entropy* $-\E_q[\log p]$, which pulls the
-# functions toward the prior, less the entropy of $q$, which keeps them apart. Here is a whole fBNN built on it.
-
-
-# %%
-def gaussian_loss(mean, covariance, K, y, sigma_y, gamma):
-    """The loss on a measurement set that starts with the training inputs, less a constant."""
-    n, noise = len(y), gamma**2 * torch.eye(len(K)).to(K)
-    misfit = ((y - mean[:n]) ** 2 + covariance.diagonal()[:n]).sum() / (2 * sigma_y**2)
-    precision = torch.cholesky_inverse(torch.linalg.cholesky(K + noise))
-    cross_entropy = (mean @ precision @ mean + (precision * covariance).sum()) / 2
-    entropy = (covariance + noise).logdet() / 2
-    return misfit + cross_entropy - entropy
-
-
-def exact_last_layer(network, gp, x, y, edge, gamma, steps, lr):
-    """Train a Bayesian last layer with no draws at all, and return its weights' stds."""
-    log_std = torch.full_like(network[-1].weight[0], math.log(0.02)).requires_grad_()
-    optimizer = torch.optim.Adam([*network.parameters(), log_std], lr, fused=True)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    body, y = network[:-1], y[:, 0].double()
-    for _ in range(steps):
-        X = torch.cat([x, edge * (2 * torch.rand_like(x) - 1)])  # the measurement set
-        features, K = body(X), gp.kernel(X.double(), X.double())
-        mean, root = network[-1](features)[:, 0].double(), (features * log_std.exp()).double()
-        optimizer.zero_grad()
-        gaussian_loss(mean, root @ root.T, K, y, gp.noise_std, gamma).backward()
-        optimizer.step()
-        schedule.step()
-    return log_std.detach().exp()
-
-
-ours = [gaussian_loss(mean, c * covariance, K, y, 0.3, gamma=0) for c in (1, 0.5)]
-assert_close(ours[0] - ours[1], loss(mean, covariance) - loss(mean, 0.5 * covariance))
-
-# %% [markdown]
-# Between the two versions lies a third. Take $m$ and $\Sigma$ to be the mean and covariance of the $M$ draws, and use the
-# KL of {eq}`gaussian-functional-loss`. This **fitted Gaussian** needs no kernel estimator, and works with any network,
-# though it ignores whatever is not Gaussian about $q$. It is `FunctionalELBO(..., estimator="gaussian")`.
-#
-# (smooth-and-periodic)=
-# ## A smooth function and a periodic one
-#
-# These are the talk's two examples, each with 20 observations: $y = x^3$ with noise of std 3, and $y = 2 \sin 4x$ with noise
-# of std 0.2. The priors are `Linear() + RBF()` and `Periodic() + RBF()`, with parameters chosen by {eq}`gp-evidence`. Each seed
-# draws new data.
-#
-# The fBNN follows the source: all weights random, SSGE with a kernel width for each coordinate, 100 draws, and
-# $\gamma = 0.01$. We add 20 random inputs to each measurement set. But our run is far smaller. The source trains ReLU networks of
-# up to 5 × 500 units for up to 50,000 steps, and we train 2 × 40 units for 1,000. To learn six periods that fast, the first
-# layer starts as bumps, $e^{-z^2}$, spread over the plotted range.
-#
-# There are two controls. The exact GP is what the fBNN should become. Bayes by Backprop (BBB) shows what the same network
-# does with the prior $\N(0, 1)$ on its weights, in 2,000 steps.
+# For a check, let $q$ be the prior with its stds multiplied by $c$. The KL is then $n\,[(c^2 - 1)/2 - \log c]$. Its derivative in $\log c$ is $n(c^2 - 1)$, which is 12 for $c = 2$ and four inputs.
 
 
 # %% tags=["hide-cell"]
-class SourceSSGE(pb.scores.ScoreEstimator):
-    """SSGE with a kernel width for each coordinate, from the samples and the queries together."""
+def spectral(samples, at, share, terms=None):
+    """SSGE's scores at the rows of `at`, and its number of terms, by the fBNN's authors' rules."""
+    pooled = samples if at is samples else torch.cat([samples, at])
+    gaps = (pooled - pooled.roll(len(pooled) // 4, 0)).abs()  # they take all pairs
+    width = gaps.median(0).values * samples.shape[1] ** 0.5
+    width = width + (width < 1e-6)
 
-    def __init__(self, share):
-        self.share = share
+    def kernel(a, b):
+        return (torch.cdist(a, b).square_() / -2).clamp_min_(-30).exp_()
 
-    def _fit(self, samples):
-        self.samples = samples
-
-    def _score(self, z):
-        pooled = torch.cat([self.samples.expand_as(z), z], -2)
-        shifts = [z.shape[-2] * eighths // 8 for eighths in (1, 3, 5, 7)]  # some pairs, not all
-        gaps = torch.cat([(pooled - pooled.roll(shift, -2)).abs() for shift in shifts], -2)
-        width = z.shape[-1] ** 0.5 * gaps.mT.contiguous().median(-1).values[..., None, :]
-        width = width + (width < 1e-6)
-        score = pb.scores.SSGE(share=self.share, width=1.0).fit(self.samples / width)
-        return score(z / width) / width
+    centre = samples.mean(0)
+    x = (samples - centre) / width
+    K = kernel(x, x)
+    w, u = torch.linalg.eigh(K)
+    terms = terms or int((w.flip(0).cumsum(0) < share * w.sum()).sum())
+    w, u = w[-terms:, None], u[:, -terms:]
+    G = K.sum(1, keepdim=True) * x - K @ x
+    near = K if at is samples else kernel((at - centre) / width, x)
+    return -(near @ u) @ (u.T @ G / w**2) / width, terms
 
 
+# %%
+def gp_kl(f, X, gp, gamma=0.01):
+    """A number with the KL's gradient, from draws f [M, n] at inputs X."""
+    f = f + gamma * torch.randn_like(f)
+    with torch.no_grad():
+        s_q, _ = spectral(f, f, share=0.99)
+        K = gp.kernel(X.double(), X.double()) + gamma**2 * torch.eye(len(X))
+        s_p = -torch.linalg.solve(K, f.double(), left=False).to(f)
+    return ((s_q - s_p) * f).sum(1).mean()
+
+
+log_width = torch.tensor(2.0).log().requires_grad_()
+f = log_width.exp() * torch.randn(300, 4) @ torch.linalg.cholesky(K).T.to(log_width)
+(slope,) = torch.autograd.grad(gp_kl(f, inputs, gp), log_width)
+report.numbers(estimated=slope, exact=4 * (2**2 - 1))
+assert abs(slope - 12) < 2.5
+
+# %% [markdown]
+# In the package this loss is {class}`~pbnn_core.FunctionalELBO`, which exercise 3 hands to `pb.fit`.
+#
+# (smooth-and-periodic)=
+# ## With a GP prior
+#
+# The talk has two examples, each with 20 observations: $y = 2 \sin 4x$ with the prior `Periodic() + RBF()`, and $y = x^3$ with `Linear() + RBF()`.
+# The exact GP is what the fBNN should become. The dullest control is Bayes by Backprop (BBB): the same network, with the prior $\N(0, 1)$ on its weights.
+# The periodic example comes first, in a small run of 1,000 steps, where the authors take 50,000.
+
+# %% tags=["hide-cell"]
 PROBLEMS = {  # the function, the noise, the data's two intervals, and the plotted range
-    "smooth": (lambda x: x**3, 3.0, (1.0, 4.0), 6.0),
+    "cubic": (lambda x: x**3, 3.0, (1.0, 4.0), 6.0),
     "periodic": (lambda x: 2 * (4 * x).sin(), 0.2, (0.5, 2.0), 5.0),
 }
-STEPS, LR = run.size(quick=(2, 0.01), full=(1000, 0.01), paper=(25_000, 0.001))
-TEST_DRAWS = run.size(quick=30, full=2000)
-SOURCE = {"score": "SSGE", "gamma": 0.01, "draws": 100, "length": 1, "last_layer": False}
-MENDED = {"score": "gaussian", "gamma": 0.04, "draws": 60, "length": 2, "last_layer": True}
-WEIGHT_SPACE = SOURCE | {"score": None, "draws": 5, "length": 2}
 
 
 def best_gp(kernels, x, y, noise, **options):
-    steps = run.size(quick=2, full=150)
-    fits = [pb.GaussianProcess(k, noise_std=noise, **options).to(run.device) for k in kernels]
+    steps = run.size(quick=1, full=150)
+    fits = [pb.GaussianProcess(kernel, noise_std=noise, **options) for kernel in kernels]
     fits = [gp.fit(x, y, steps=steps, progress=False) for gp in fits]
     return max(fits, key=lambda gp: gp.log_marginal_likelihood(x, y).item()).requires_grad_(False)
 
 
-def toy_problem(problem):
-    """Standardised data, a grid, the truth on it and the fitted prior."""
+def toy_problem(problem, seed):
+    """Standardised data, a grid, the truth on it, and the fitted prior."""
+    torch.manual_seed(seed)
     function, noise, (near, far), reach = PROBLEMS[problem]
     x = (near + (far - near) * torch.rand(20, 1)) * torch.tensor([-1, 1]).repeat(10)[:, None]
-    y, grid = function(x) + noise * torch.randn(20, 1), torch.linspace(-reach, reach, 161)[:, None]
+    y, grid = function(x) + noise * torch.randn(20, 1), torch.linspace(-reach, reach, 121)[:, None]
     unit, scale, shift = x.std(), y.std(), y.mean()
     parts = x / unit, (y - shift) / scale, grid / unit, (function(grid) - shift) / scale
     kernels = [Linear() + RBF()]
     if problem == "periodic":
         kernels = [Periodic(period=p) + RBF(variance=0.1) for p in (0.5, 0.8, 1.2, 1.8)]
-    gp = best_gp(kernels, *parts[:2], noise / scale.item(), learn_noise=False)
-    return *(part.to(run.device) for part in parts), gp
+    return *parts, best_gp(kernels, *parts[:2], noise / scale.item(), learn_noise=False)
 
 
-def bumps(reach, width):
-    if run.profile == "paper":
-        return pb.mlp(1, *[500] * 5, 1, activation="relu")
-    network = pb.mlp(1, 40, 40, 1)
-    network[1] = pb.mlp(1, 1, 1, activation="rbf")[1]
-    network[0].weight.data.fill_(1 / width)
-    network[0].bias.data = torch.linspace(-reach, reach, 40) / width
-    return network
+FBNNS = {  # the estimator, the injected noise, the draws and the steps
+    "fBNN": (pb.scores.SSGE(bandwidth=1, width="per_column"), 0.01, 100, 1000),
+    "last layer": ("gaussian", 0.04, 60, 2000),
+}
 
 
-def trained(build, x, y, noise, seed, prior, score, gamma, draws, length, last_layer, **where):
-    """An fBNN or, with no score, Bayes by Backprop, after `length` times STEPS."""
-    objective = None
-    if score:
-        share = 0.99 if isinstance(prior, pb.GaussianProcess) else 0.9
-        estimator = SourceSSGE(share) if score == "SSGE" else score
-        objective = pb.FunctionalELBO(prior, noise_std=gamma, estimator=estimator, **where)
-    weights = {"select": "last_layer"} if last_layer else {"fraction": 1}
-    likelihood = pb.GaussianLikelihood(noise)
-    model = pb.PartialBayes(
-        build, likelihood=likelihood, inference="mean_field", initial_std=0.02, seed=seed, **weights
-    )
-    options = {"steps": round(length * STEPS), "lr": LR, "schedule": "cosine", "progress": False}
-    options["samples"] = run.size(quick=10 + draws // 30, full=draws)
-    pb.fit(model.to(run.device), x, y, objective=objective, seed=seed, **options)
+def trained(method, build, x, y, gp, seed, measure):
+    """Bayes by Backprop, or one of the two functional BNNs."""
+    objective, draws, steps = None, 5, 2000
+    if method in FBNNS:
+        estimator, gamma, draws, steps = FBNNS[method]
+        prior = copy.deepcopy(gp).to(run.device)
+        objective = pb.FunctionalELBO(prior, measure=measure, noise_std=gamma, estimator=estimator)
+    settings = {"select": "last_layer"} if method == "last layer" else {"fraction": 1}
+    settings |= {"likelihood": pb.GaussianLikelihood(gp.noise_std), "initial_std": 0.02}
+    model = pb.PartialBayes(build, inference="mean_field", seed=seed, **settings).to(run.device)
+    options = {"steps": run.size(quick=1, full=steps), "samples": run.size(quick=10, full=draws)}
+    options |= {"lr": 0.01, "schedule": "cosine", "progress": False}
+    pb.fit(model, x, y, objective=objective, seed=seed, **options)
     return model
 
 
-def function_draws(model, x, seed):
-    with torch.no_grad():
-        generator = torch.Generator(run.device).manual_seed(seed)
-        parts = [model(x, TEST_DRAWS // 10, generator=generator) for _ in range(10)]
-    return torch.cat(parts)[:, 0, :, 0]
+def predictions(build, x, y, gp, seed, measure, new):
+    count = run.size(quick=10, full=2000)
+    yield "GP", gp.predict(x, y, new, count, seed=seed)
+    for method in ["BBB", *FBNNS]:
+        yield method, trained(method, build, x, y, gp, seed, measure).predict(new, count, seed=seed)
 
 
-def on_toy(problem, models, seed):
-    """A row for each model and for the GP. Within a seed they all have the same data."""
-    x, y, grid, truth, gp = toy_problem(problem)
-    edge, inputs = grid.max().item(), torch.cat([x, grid])
-    K = gp.kernel(inputs.double(), inputs.double())
-    count = run.size(quick=1, full=20)
-    sets = [torch.cat([torch.arange(20), 20 + torch.randperm(161)[:20]]) for _ in range(count)]
-    mean, covariance = gp.posterior(x, y, inputs)
-    std = covariance.diagonal().sqrt()
-    blurred = pb.GaussianProcess(gp.kernel, noise_std=math.hypot(gp.noise_std, MENDED["gamma"]))
-    moved = blurred.to(run.device).posterior(x, y, grid)[1].diagonal().sqrt()
+def on_periodic(seed):
+    x, y, grid, truth, gp = toy_problem("periodic", seed)
+    edge, beyond, rows = grid.max().item(), grid.abs() > x.abs().max(), []
 
     def build():
-        return bumps(edge, 0.25 if problem == "periodic" else 1)
+        network = pb.mlp(1, 40, 40, 1)
+        network[1] = pb.mlp(1, 1, 1, activation="rbf")[1]
+        network[0].weight.data.fill_(4)
+        network[0].bias.data = 4 * torch.linspace(-edge, edge, 40)
+        return network
 
-    def draws_of(how):
-        if how["score"] != "exact":
-            model = trained(build, x, y, gp.noise_std, seed, gp, measure=(-edge, edge), **how)
-            return function_draws(model, inputs, seed)
-        torch.manual_seed(seed)
-        network, steps = build().to(run.device), how["length"] * STEPS
-        spread = exact_last_layer(network, gp, x, y, edge, how["gamma"], steps, LR)
-        noise = spread * torch.randn(TEST_DRAWS, len(spread)).to(spread)
-        return (network(inputs).T + noise @ network[:-1](inputs).T).detach()
-
-    root = torch.linalg.cholesky(covariance + 1e-8 * torch.eye(len(K)).to(K))
-    drawn = {"GP": mean + torch.randn(TEST_DRAWS, len(K)).to(K) @ root.T}
-    drawn |= {name: draws_of(how).double() for name, how in models.items()}
-    beyond, rows = grid[:, 0].abs() > x.abs().max(), []
-    for name, f in drawn.items():
-        moments = [(f[:, at].mean(0), f[:, at].T.cov(), K[at][:, at]) for at in sets]
-        losses = [gaussian_loss(*each, y[:, 0], gp.noise_std, 0.01) for each in moments]
-        f, miss = f[:, 20:], (f[:, 20:].mean(0) - truth[:, 0])[beyond]
-        row = {"model": name, "loss": torch.stack(losses).mean()}
-        row["std ratio"] = f.std(0).mean() / std[20:].mean()
-        row["mean gap"] = ((f.mean(0) - mean[20:]).abs() / std[20:]).mean()
-        row["error"] = miss.norm() / truth[beyond].norm()
-        row["moved target"] = moved.mean() / std[20:].mean()
-        curves = {"mean": f.mean(0), "std": f.std(0), "draws": f[:4], "truth": truth[:, 0]}
-        curves |= {"grid": grid[:, 0], "data": torch.cat([x, y], 1)}
-        rows.append(row | {key: curve.to(x) for key, curve in curves.items()})
+    exact = gp.posterior(x, y, grid)[1].diagonal().sqrt().mean()
+    for name, prediction in predictions(build, x, y, gp, seed, (-edge, edge), grid):
+        mean, std = prediction.mean.cpu(), prediction.epistemic_std.cpu()
+        row = {"model": name, "std ratio": std.mean() / exact, "data": torch.cat([x, y], 1)}
+        row["error"] = (mean - truth)[beyond].norm() / truth[beyond].norm()
+        rows.append(row | {"curves": torch.cat([grid, truth, mean, std], 1)})
     return rows
 
 
+repeats = range(seed, seed + run.size(quick=1, full=5, paper=10))
+periodic = pb.runs.sweep(on_periodic, {}, seeds=repeats, name="periodic")
+
 # %% tags=["hide-input"]
-def standard(problem, seed):
-    return on_toy(problem, {"BBB": WEIGHT_SPACE, "fBNN": SOURCE}, seed)
-
-
-toys = pb.runs.sweep(standard, {"problem": list(PROBLEMS)}, seeds=seeds, name="standard")
-COLORS = {"BBB": "BNN", "GP": "GP", "matched GP": "GP", "reference": "NN"}
-
-
-def panel(ax, grid, lower, upper, row):
-    color = report.COLORS[COLORS.get(row["model"], "fBNN")]
-    ax.fill_between(grid, lower, upper, color=color, alpha=0.25, linewidth=0)
-    ax.plot(grid, row["draws"].T, color=color, linewidth=0.7)
-    ax.plot(*row["data"].T, "o", color="black", markersize=2.5, markeredgewidth=0)
-
-
-def summary(frame, by, columns, title):
-    means = frame.groupby(by, sort=False)[list(columns)].agg(report.mean_and_error)
-    report.table(means.rename(columns=columns).rename_axis([None] * len(by)), title=title)
-
-
-def by_seed(frame, column, *by):
-    return frame.set_index([*by, "seed"])[column].sort_index()
-
-
-fig, axes = report.figure(2, 3, height=4.4, sharex="row", sharey="row")
-shown = toys[toys["seed"] == seed].set_index(["problem", "model"], drop=False)
-for pair, problem in zip(axes, PROBLEMS, strict=True):
-    for ax, model in zip(pair, ["BBB", "GP", "fBNN"], strict=True):
-        row = shown.loc[problem, model]
-        panel(ax, row["grid"], *(row["mean"] + z * row["std"] for z in (-1.645, 1.645)), row)
-        ax.plot(row["grid"], row["truth"], "--", color="black", linewidth=0.6)
-        ax.set(title=model) if problem == "smooth" else ax.set(xlabel="$x$, standardised")
-    pair[0].set_ylabel(f"{problem} $f(x)$")
+COLORS = report.COLORS | {"BBB": report.COLORS["BNN"]}
+fig, axes = report.figure(3, 1, height=4.6, sharex=True, sharey=True)
+shown = periodic[periodic["seed"] == seed].set_index("model")
+for ax, model in zip(axes, ["BBB", "GP", "fBNN"], strict=True):
+    grid, truth, centre, std = shown.loc[model, "curves"].T
+    ax.fill_between(
+        grid, centre - 1.645 * std, centre + 1.645 * std, color=COLORS[model], alpha=0.4
+    )
+    ax.plot(grid, centre, color=COLORS[model])
+    ax.plot(grid, truth, "--", color="black", linewidth=0.7)
+    ax.plot(*shown.loc[model, "data"].T, "o", color="black", markersize=3.5)
+    ax.set(title=model, ylabel="$f(x)$", ylim=(-3, 3))
+ax.set_xlabel("$x$, standardised")
 report.glue_figure("functional", fig)
 
 # %% [markdown]
 # ```{glue:figure} functional
 # :name: fig-functional
-# :alt: Two rows of three fits. On the periodic data Bayes by Backprop loses the wave beyond the data, while the GP and the functional network go on oscillating with the true function.
+# :alt: Three fits to a sine wave. Bayes by Backprop loses the wave beyond the data, while the GP and the functional network go on oscillating with the true function.
 #
-# The first seed: four function draws in each panel, a band of ±1.645 stds (90% of a Gaussian), and the truth, dashed.
+# Each model's mean, and a band that holds 90% of its functions, for the first of five seeds. The truth is dashed.
 # ```
-#
-# We measure three things over the plotted range. The **std ratio** is the average std of a model's functions over that of
-# the GP's, so 1 is right and less is overconfident. The **mean gap** is the average distance between its mean and the GP's,
-# in the GP's stds. The **error** is that of its mean beyond the data, relative to the truth's size, so predicting zero scores
-# 1. Tables give the mean over five seeds and its standard error.
 
-# %% tags=["hide-input"]
-MEASURES = {"std ratio": "std ratio", "mean gap": "mean gap"}
-title = "Two networks beside the exact GP"
-summary(toys, ["problem", "model"], MEASURES | {"error": "error beyond the data"}, title)
-error, width = (by_seed(toys, column, "problem", "model") for column in ("error", "std ratio"))
-verdicts = {}
+
+# %% tags=["hide-cell"]
+def by_seed(frame, column, *by):
+    return frame.set_index([*by, "seed"])[column].sort_index()
+
+
+def glue_ratio(name, ratios, spec=".2f"):
+    mean, low, high = np.exp(report.confidence_interval(np.log(ratios)))
+    report.glue(name, mean, spec)
+    report.glue(f"{name}-interval", f"{low:{spec}} to {high:{spec}}")
+
+
+error = by_seed(periodic, "error", "model")
 verdicts["period"] = report.claim(
     run,
     "smooth-and-periodic",
@@ -544,351 +347,189 @@ verdicts["period"] = report.claim(
     "half the error of Bayes by Backprop.",
     source="talk",
     measure="error, over Bayes by Backprop's",
-    values={"20 observations": error["periodic", "fBNN"] / error["periodic", "BBB"]},
+    values={"20 observations, 1,000 steps": error["fBNN"] / error["BBB"]},
     below=0.5,
     log=True,
 )
-
-# %% tags=["hide-cell"]
-for problem in PROBLEMS:
-    report.glue(f"width-{problem}", width[problem, "fBNN"].mean(), ".0%")
 if run.profile == "full":
-    assert verdicts["period"] == "holds" and error["periodic", "BBB"].mean() > 1
-    assert abs(error["periodic", "fBNN"].mean() - error["periodic", "GP"].mean()) < 0.05
-    assert all(width[problem, "fBNN"].mean() < 0.8 for problem in PROBLEMS)
+    assert verdicts["period"] == "holds" and error["BBB"].mean() > 1
+    assert abs(error["fBNN"].mean() - error["GP"].mean()) < 0.05
 
 # %% [markdown] tags=["finding"]
-# **The prior on functions does its job.** The fBNN carries the wave on beyond the data as accurately as the GP does. The same
-# network with a prior on its weights does worse there than predicting zero.
-#
-# **But the fBNN is too sure of itself.** Its std is {glue:text}`width-smooth` of the GP's on the smooth problem, and only
-# {glue:text}`width-periodic` on the periodic one.
+# **The prior on functions does its job.** The fBNN carries the wave on beyond the data about as accurately as the GP does. BBB does worse there than
+# predicting zero ({ref}`table <periodic-results>`).
 
 # %% [markdown]
 # (narrow-bands)=
-# ## Why is the band too narrow?
+# ### Is the band right?
 #
-# There are four suspects, and each predicts a different cure.
+# We measure the **std ratio**: the average std of a model's functions over that of the exact posterior's. So 1 is right, and less is overconfident.
+# The cubic example runs for the authors' full 10,000 steps, but with two layers of 32 units where they have 100.
 #
-# - **The score estimator.** Regularisation shrinks an estimated score ({ref}`score-gradients`), and $s_q$ is the only force
-#   that keeps the draws apart. If so, a fitted Gaussian should do better than SSGE.
-# - **Too few draws.** $M$ draws span at most $M - 1$ directions, and the entropy cannot push along the others. If so, more
-#   draws should help, and the version with no sampling should be right.
-# - **Too little injected noise.** The precision $P$ is nearly $1 / \gamma^2 = 10{,}000$ in every direction that the prior
-#   rules out, and nearly 1 or less in those that it favours. Any randomness of the wrong shape is fined heavily, and the quick
-#   way to avoid the fine is to shrink all the stds. If so, a larger $\gamma$ should help.
-# - **Too few steps.** A loss that is so much steeper in some directions than in others is called *ill-conditioned*, and
-#   gradient descent crawls on it. If so, the narrow band is not the loss's minimum, and longer training should widen it.
-#
-# We try them on the periodic problem. The baseline is the cheapest fBNN: a fitted Gaussian, 30 draws, $\gamma = 0.01$ and
-# 1,000 steps. We change one thing at a time, on the same data. "Exact" is `exact_last_layer`, which changes more: it has neither draws nor an estimator,
-# and only its last layer is random.
+# To see what SSGE is to blame for, we train the same network with a **fitted Gaussian** in its place: $s_q$ is then the score of the Gaussian that has the draws' mean and covariance.
 
-
-# %% tags=["hide-input"]
-def varied(seed):
-    base = SOURCE | {"score": "gaussian", "draws": 30}
-    exact = SOURCE | {"score": "exact", "last_layer": True}
-    models = {
-        "baseline": base,
-        "100 draws": base | {"draws": 100},
-        "4 × noise": base | {"gamma": 0.04},
-        "3 × steps": base | {"length": 3},
-        "exact": exact,
-        "exact, 3 × steps": exact | {"length": 3},
-    }
-    return on_toy("periodic", models, seed)
-
-
-changes = pb.runs.sweep(varied, {}, seeds=seeds, name="varied")
-with_ssge = toys.query("problem == 'periodic' and model == 'fBNN'").assign(model="100 draws, SSGE")
-tried = pd.concat([changes[changes["model"] != "GP"], with_ssge])
-ratio, gap = (by_seed(tried, column, "model") for column in MEASURES)
-order = ["baseline", "100 draws", "100 draws, SSGE", "4 × noise", "3 × steps"]
-order += ["exact", "exact, 3 × steps"]
-
-fig, axes = report.figure(1, 2, height=2.9, sharey=True)
-for ax, values, ideal in zip(axes, (ratio, gap), (1, 0), strict=True):
-    for place, model in enumerate(order):
-        ax.plot(values[model], [place] * len(seeds), "o", color=report.COLORS["fBNN"], alpha=0.6)
-        ax.plot(values[model].mean(), place, "|", color="black", markersize=13, markeredgewidth=1.5)
-    ax.axvline(ideal, color=report.COLORS["GP"])
-axes[0].set(yticks=range(len(order)), yticklabels=order, ylim=(len(order) - 0.5, -0.5))
-axes[0].set_xlabel("std ratio (1 is right)")
-axes[1].set_xlabel("mean gap, in the GP's stds (0 is right)")
-report.glue_figure("suspects", fig)
-
-# %% [markdown]
-# ```{glue:figure} suspects
-# :name: fig-suspects
-# :alt: Two dot plots with a row for each of seven settings. More noise and more steps move the std ratio toward 1 and the mean gap toward 0.
-#
-# One change at a time on the periodic problem. Each dot is a seed, the black tick is their mean, and the orange line is the GP.
-# ```
-
-# %% tags=["hide-input"]
-for key, change, pairs in [
-    ("score", "A fitted Gaussian in place of SSGE", {"100 draws": "100 draws, SSGE"}),
-    ("draws", "Drawing 100 functions a step in place of 30", {"100 draws": "baseline"}),
-    ("noise", "Injecting noise of std 0.04 in place of 0.01", {"4 × noise": "baseline"}),
-    (
-        "steps",
-        "Training for 3,000 steps in place of 1,000",
-        {"3 × steps": "baseline", "exact, 3 × steps": "exact"},
-    ),
-]:
-    verdicts[key] = report.claim(
-        run,
-        "narrow-bands",
-        f"{change} widens a functional BNN's band on the periodic problem.",
-        source="book",
-        measure="std after the change, over before",
-        values={
-            "no sampling" if old == "exact" else "all weights random": ratio[new] / ratio[old]
-            for new, old in pairs.items()
-        },
-        above=1,
-        log=True,
-    )
 
 # %% tags=["hide-cell"]
-keys = ["baseline", "draws", "ssge", "noise", "steps", "exact", "exact-steps"]
-typical = ratio.groupby("model").mean()
-for key, model in zip(keys, order, strict=True):
-    report.glue(f"suspect-{key}", typical[model], ".2f")
-losses = changes.groupby("model")["loss"].mean()
-for key, model in {"baseline": "baseline", "steps": "3 × steps"}.items():
-    report.glue(f"excess-{key}", losses[model] - losses["GP"], ".0f")
-if run.profile == "full":
-    assert {verdicts[key] for key in ("score", "draws", "noise", "steps")} == {"holds"}
-    assert typical[["4 × noise", "3 × steps", "exact"]].min() > typical["100 draws"] + 0.1
-    assert losses["GP"] < losses["3 × steps"] < losses["baseline"] and typical.max() < 0.95
+class RandomNetwork(torch.nn.Module):
+    """Two hidden layers, with a Gaussian for every weight, started as the authors start theirs."""
 
-# %% [markdown] tags=["finding"]
-# **All four suspects have a share, and the score estimator's is among the smallest.** The baseline's std ratio is
-# {glue:text}`suspect-baseline`. With 100 draws it is {glue:text}`suspect-draws`, and with SSGE on those draws {glue:text}`suspect-ssge`. More noise
-# takes it to {glue:text}`suspect-noise`, and more steps to {glue:text}`suspect-steps`.
-#
-# **The narrow band is not the loss's minimum.** The baseline's loss is {glue:text}`excess-baseline` nats above that of the exact
-# posterior. After three times the steps it is {glue:text}`excess-steps` above, and the band is wider. Even the version with no
-# sampling is slow: its ratio is {glue:text}`suspect-exact` at first, and {glue:text}`suspect-exact-steps` after three times the steps. So the
-# trouble is mainly one of optimisation, and the source's far longer training may well avoid it.
+    def __init__(self, activation, width=32):
+        super().__init__()
+        self.activation, self.means = activation, torch.nn.ParameterList()
+        for shape in [(1, width), (width, width), (width, 1)]:
+            self.means.append(torch.nn.init.xavier_uniform_(torch.empty(shape)))
+            self.means.append(torch.zeros(1, shape[1]))
+        self.log_stds = torch.nn.ParameterList(torch.full_like(m, -5) for m in self.means)
 
-# %% [markdown]
-# (mended-fbnn)=
-# ### Putting the cures together
-#
-# Our **mended fBNN** takes $\gamma = 0.04$ and 2,000 steps. To pay for the steps, only its last layer is random, so
-# that the draws share all the earlier layers' work. Its $q(f_X)$ is then Gaussian, and we fit a Gaussian to 60 draws. We chose
-# these settings from pilot runs on other seeds than those reported here. If they really lead to the posterior, then more
-# training should do no harm, so we also train four times as long.
+    def forward(self, X, draws):
+        """The values [draws, n] of that many functions at the inputs [n, 1]."""
+        w1, b1, w2, b2, w3, b3 = (
+            mean.addcmul(log_std.exp(), torch.randn(draws, *mean.shape))
+            for mean, log_std in zip(self.means, self.log_stds, strict=True)
+        )
+        hidden = self.activation(b2.baddbmm(self.activation(b1.addcmul(X, w1)), w2))
+        return (w3.mT @ hidden.mT + b3)[:, 0]
 
+
+def tanh(z):  # torch's own takes twice as long on some processors
+    return (2 * z).sigmoid_().mul(2).sub_(1)
+
+
+def train(network, kl, x, y, noise, grid, steps, lr):
+    """Adam on the functional ELBO. Gives draws on the grid after each thirtieth of the steps."""
+    optimizer, kept = torch.optim.Adam(network.parameters(), lr, fused=True), []
+    draws, shown = run.size(quick=(44, 8), full=(100, 500))
+    for step in range(1, steps + 1):
+        X = torch.cat([x, torch.lerp(grid[0], grid[-1], torch.rand(20, 1))])
+        f = network(X, draws)
+        misfit = (f[:, : len(x)] - y.T).square().sum(1).mean() / (2 * noise**2)
+        optimizer.zero_grad()
+        (misfit + kl(f, X)).backward()
+        optimizer.step()
+        if step * 30 % steps < 30:
+            with torch.no_grad():
+                kept.append(network(grid, shown))
+    return torch.stack(kept)
+
+
+def described(history, x, y):
+    row = {"means": history.mean(1), "stds": history.std(1), "draws": history[-1, :200].clone()}
+    return row | {"data": torch.cat([x, y], 1)}
+
+
+def on_cubic(estimator, seed):
+    x, y, grid, _, gp = toy_problem("cubic", seed)
+    fitted = pb.FunctionalELBO(gp, measure=(0, 1), estimator="gaussian")
+
+    def kl(f, X):
+        return gp_kl(f, X, gp) if estimator == "SSGE" else fitted.kl(f, X, None)
+
+    steps = run.size(quick=2, full=10_000)
+    history = train(RandomNetwork(torch.relu_), kl, x, y, gp.noise_std, grid, steps, lr=0.001)
+    mean, covariance = gp.posterior(x, y, grid)
+    exact = {"grid": grid[:, 0], "exact mean": mean, "exact std": covariance.diagonal().sqrt()}
+    return described(history, x, y) | exact
+
+
+FIXED = range(run.size(quick=1, full=3))  # the long runs' seeds
+cubic = pd.concat(
+    pb.runs.sweep(on_cubic, {"estimator": [name]}, seeds=FIXED, name=f"cubic-{name.lower()}")
+    for name in ("SSGE", "Gaussian")
+)
 
 # %% tags=["hide-input"]
-def mended(problem, seed):
-    return on_toy(problem, {"mended fBNN": MENDED}, seed)
+cubic["ratios"] = [
+    s.mean(1) / e.mean() for s, e in zip(cubic["stds"], cubic["exact std"], strict=True)
+]
+cubic["std ratio"] = [ratios[-1] for ratios in cubic["ratios"]]
+cubic["mean gap"] = [
+    np.mean(abs(row["means"][-1] - row["exact mean"]) / row["exact std"])
+    for _, row in cubic.iterrows()
+]
 
 
-def mended_longer(problem, seed):
-    return on_toy(problem, {"4 × steps": MENDED | {"length": 4 * MENDED["length"]}}, seed)
+def against_steps(ax, histories, steps, **line):
+    for index, ratios in enumerate(histories):
+        at = np.linspace(0, steps, len(ratios) + 1)[1:]
+        ax.plot(at, ratios, **line | ({"label": None} if index else {}))
 
 
-grid = {"problem": list(PROBLEMS)}
-cured = pd.concat(
-    [
-        pb.runs.sweep(mended, grid, seeds=seeds, name="mended"),
-        pb.runs.sweep(mended_longer, grid, seeds=seeds, name="mended-longer"),
-    ]
-)
-cured = cured[cured["model"] != "GP"]
-summary(cured, ["model", "problem"], MEASURES, "The mended fBNN beside the exact GP")
-mended_width = by_seed(cured, "std ratio", "problem", "model")
-LENGTHS = {"2,000 steps": "mended fBNN", "8,000 steps": "4 × steps"}
-verdicts["mended"] = report.claim(
+fig, ax = report.figure(height=3)
+for name, label, style in [("SSGE", "SSGE", "-"), ("Gaussian", "fitted Gaussian", "--")]:
+    ratios = cubic.loc[cubic["estimator"] == name, "ratios"]
+    against_steps(ax, ratios, 10_000, color=COLORS[name], linestyle=style, label=label)
+ax.axhline(1, color=COLORS["GP"], label="exact GP")
+ax.set(xlabel="training step", ylabel="std ratio", ylim=(0, 1.1))
+fig.legend(loc="outside upper center", ncols=3)
+report.glue_figure("cubic-width", fig)
+
+# %% [markdown]
+# ```{glue:figure} cubic-width
+# :name: fig-cubic-width
+# :alt: Six curves of the std ratio that rise with training, and stay below 1.
+#
+# The band's width on the cubic example, for three seeds.
+# ```
+
+# %% tags=["hide-cell"]
+width = by_seed(cubic, "std ratio", "estimator")
+verdicts["width"] = report.claim(
     run,
-    "mended-fbnn",
-    "A functional BNN with a Bayesian last layer and injected noise of std 0.04 has a std within "
-    "15% of the exact GP's.",
+    "narrow-bands",
+    "With a Gaussian process prior and the spectral estimator, a functional BNN's std is within "
+    "15% of the exact posterior's.",
     source="book",
     measure="std, over the GP's",
-    values={
-        f"{problem}, {length}": mended_width[problem, model]
-        for length, model in LENGTHS.items()
-        for problem in PROBLEMS
-    },
+    values={"the cubic, the source's 10,000 steps, 2 × 32 units": width["SSGE"]},
     above=0.85,
     below=1.15,
     log=True,
 )
-
-fig, axes = report.figure(1, 2, height=2.8)
-for ax, problem in zip(axes, PROBLEMS, strict=True):
-    rows = [shown.loc[problem, "GP"], shown.loc[problem, "fBNN"]]
-    rows.append(cured[cured["problem"] == problem].iloc[0])
-    for row, style in zip(rows, ["-", ":", "-"], strict=True):
-        color = report.COLORS[COLORS.get(row["model"], "fBNN")]
-        ax.plot(row["grid"], row["std"], style, color=color, label=row["model"])
-    ax.plot(row["data"][:, 0], [0] * 20, "|", color="black", clip_on=False)
-    ax.set(title=problem, xlabel="$x$, standardised", ylim=(0, None))
-axes[0].set_ylabel("std of $f(x)$")
-axes[0].legend(loc="upper center")
-report.glue_figure("mended", fig)
-
-# %% [markdown]
-# ```{glue:figure} mended
-# :name: fig-mended
-# :alt: Two panels of std against the input. The dotted curve of the fBNN lies below the GP's, and that of the mended fBNN lies closer to it.
-#
-# The band's width along the input, for the first seed. The ticks are the training inputs.
-# ```
-
-# %% tags=["hide-cell"]
-typical = mended_width.groupby(["problem", "model"]).mean().unstack()
-for problem in PROBLEMS:
-    for key, model in zip(["mended", "longer"], LENGTHS.values(), strict=True):
-        report.glue(f"{key}-{problem}", typical.loc[problem, model], ".0%")
-worst = mended_width.xs("4 × steps", level="model").min()
-report.glue("longer-worst", worst, ".0%")
-report.glue("moved-target", cured["moved target"].max() - 1, ".0%")
+glue_ratio("cubic-ssge", width["SSGE"])
+glue_ratio("cubic-gaussian", width["Gaussian"])
+report.glue("cubic-gap", by_seed(cubic, "mean gap", "estimator")["SSGE"].mean(), ".1f")
+report.glue("last-layer", by_seed(periodic, "std ratio", "model")["last layer"].mean(), ".2f")
 if run.profile == "full":
-    assert typical.min(axis=None) > 0.85 and typical.max(axis=None) < 1
-    assert (typical["4 × steps"] > typical["mended fBNN"]).all()
-    assert worst == mended_width["periodic", "4 × steps"].min() < 0.85
+    assert verdicts["width"] == "does not hold" and cubic["mean gap"].mean() < 0.5
+    assert width["SSGE"].mean() < width["Gaussian"].mean() < 0.85
+    widest = by_seed(periodic, "std ratio", "model")
+    assert widest["last layer"].min() > widest["fBNN"].max()
 
 # %% [markdown] tags=["finding"]
-# **On average, the mended band is within 15% of the GP's, and more training brings it nearer.** Its std is {glue:text}`mended-smooth` of the
-# GP's on the smooth problem and {glue:text}`mended-periodic` on the periodic one. After four times the steps these are {glue:text}`longer-smooth` and
-# {glue:text}`longer-periodic`. Not every data set is that easy: one periodic seed has then reached only {glue:text}`longer-worst`.
+# **The mean is right, and the band is too narrow.** The mean is {glue:text}`cubic-gap` of the GP's stds from the GP's. But with SSGE the std ratio ends at {glue:text}`cubic-ssge`
+# (95% interval {glue:text}`cubic-ssge-interval`). The fitted Gaussian reaches {glue:text}`cubic-gaussian` ({glue:text}`cubic-gaussian-interval`), so the estimator is only part of the cause. The rest lies with this
+# network or its training, and the authors' wider one may do better.
 #
-# Has the extra noise merely inflated the band? It does move the posterior that we aim at (exercise 3), but widens it by at most
-# {glue:text}`moved-target` here.
-
-# %% [markdown]
-# (functional-co2)=
-# ## A forecast of the CO₂ record
-#
-# Do the cures carry over to real data? We take the monthly CO₂ at Mauna Loa, train on two months in every five from 1980 to
-# 1994, and forecast 1995 to 2001. The prior is a trend, plus a slow wobble, plus a yearly cycle, and the random inputs cover
-# all 22 years.
-#
-# Each network has one hidden layer of 40 units. Besides the time, it is given the season as a sine and a cosine, and a bump
-# centred on each year. So all three *can* carry the cycle on, and can be unsure about one year and sure about another. The
-# settings are those of the last sections. A good forecast has a small root mean squared error (RMSE), and its 90% intervals
-# *cover*, or contain, about 90% of the months.
-
-# %% tags=["hide-input"]
-dates, ppm = pb.datasets.load("co2")
-weekly = pd.Series(ppm, pd.to_datetime(dates[:, 0].astype(str)))
-monthly = weekly.resample("MS").mean()["1980":].dropna()
-years = torch.tensor((monthly.index.year + (monthly.index.month - 0.5) / 12).tolist())
-level = torch.tensor(monthly.tolist())[:, None]
-past, future = (years < 1995) & (torch.arange(len(years)) % 5 < 2), years >= 1995
-
-
-def calendar(years):
-    """The time, the season as a sine and a cosine, and a bump at each year."""
-    angle = 2 * math.pi * (years % 1)
-    near = torch.exp(-(((years[:, None] - torch.arange(1980, 2003)) / 1.5) ** 2))
-    return torch.cat([torch.stack([(years - 1987.5) / 5, angle.sin(), angle.cos()], 1), near], 1)
-
-
-def on_co2(seed):
-    shift, scale, time = level[past].mean(), level[past].std(), {"columns": [0]}
-    x, y = calendar(years[past]), (level[past] - shift) / scale
-    cycle = Periodic(period=0.2, variance=0.1, **time)
-    cycle.log_period.requires_grad_(False)  # a year is known
-    gp = best_gp([Linear(**time) + RBF(0.5, variance=0.01, **time) + cycle], x, y, 0.05)
-    predictions = {"GP": gp.predict(x, y, calendar(years), TEST_DRAWS, seed=seed)}
-    setting = (lambda: pb.mlp(26, 40, 1)), x, y, gp.noise_std, seed, gp
-    where = {"measure": lambda _, count: calendar(1980 + 22 * torch.rand(count))}
-    for name, how in {"BBB": WEIGHT_SPACE, "fBNN": SOURCE, "mended fBNN": MENDED}.items():
-        model = trained(*setting, **how, **where)
-        predictions[name] = model.predict(calendar(years), TEST_DRAWS, seed=seed)
-    exact, rows = predictions["GP"].epistemic_std.cpu()[future].mean(), []
-    for name, pred in predictions.items():
-        mean, lower, upper = (v.cpu() * scale + shift for v in (pred.mean, *pred.interval(0.9)))
-        row = {"model": name, "band": torch.stack([mean, lower, upper])[..., 0]}
-        row["RMSE, ppm"] = (mean - level)[future].square().mean().sqrt()
-        row["coverage"] = ((lower <= level) & (level <= upper))[future].double().mean()
-        rows.append(row | {"std ratio": pred.epistemic_std.cpu()[future].mean() / exact})
-    return rows
-
-
-co2 = pb.runs.sweep(on_co2, {}, seeds=seeds[: run.size(quick=1, full=3, paper=10)], name="co2")
-
-fig, axes = report.figure(2, 2, height=4.4, sharex=True, sharey=True)
-for ax, (_, row) in zip(axes.flat, co2[co2["seed"] == seed].iterrows(), strict=True):
-    report.band(ax, years, *row["band"], COLORS.get(row["model"], "fBNN"), linewidth=0.8)
-    ax.plot(years[past], level[past], "o", color="black", markersize=2.5)
-    ax.plot(years[future], level[future], "x", color="black", markersize=2.5, markeredgewidth=0.6)
-    ax.set(title=row["model"], xlim=(1993, 2002), ylim=(352, 377), xticks=[1995, 1998, 2001])
-fig.supylabel("CO$_2$, ppm", fontsize="medium")
-report.glue_figure("functional-co2", fig)
-
-# %% [markdown]
-# ```{glue:figure} functional-co2
-# :name: fig-functional-co2
-# :alt: Four forecasts of a rising seasonal wave from 1995 on, each with a band and the observed record.
-#
-# The last years of training (dots), and the months to be forecast (crosses), with 90% intervals for the first seed.
-# ```
-
-# %% tags=["hide-input"]
-columns = {name: name for name in ("RMSE, ppm", "coverage", "std ratio")}
-summary(co2, ["model"], columns, "The forecast of 1995 to 2001")
-coverage = by_seed(co2, "coverage", "model")
-verdicts["co2"] = report.claim(
-    run,
-    "functional-co2",
-    "A functional BNN's 90% intervals cover at least 80% of a seven-year forecast of CO₂.",
-    source="book",
-    measure="share of months covered",
-    values={
-        "last layer, noise 0.04, 2,000 steps": coverage["mended fBNN"],
-        "all weights, noise 0.01, 1,000 steps": coverage["fBNN"],
-    },
-    above=0.8,
-)
-
-# %% tags=["hide-cell"]
-forecasts = co2.groupby("model")[list(columns)].mean()
-for key, model in {"source": "fBNN", "mended": "mended fBNN", "gp": "GP"}.items():
-    report.glue(f"covers-{key}", forecasts.loc[model, "coverage"], ".0%")
-if run.profile == "full":
-    rmse = forecasts["RMSE, ppm"] / forecasts.loc["GP", "RMSE, ppm"]
-    assert rmse[["fBNN", "mended fBNN"]].between(0.9, 1.1).all() and rmse["BBB"] > 5
-    assert coverage["fBNN"].mean() < 0.8 < coverage["mended fBNN"].min()
-
-# %% [markdown] tags=["finding"]
-# **The cures carry over.** Both fBNNs forecast as accurately as the GP, and Bayes by Backprop is far off. With the source's settings
-# the intervals cover {glue:text}`covers-source` of the months. Mended, they cover {glue:text}`covers-mended`, near the GP's
-# {glue:text}`covers-gp`. The three seeds here share one record, so they show the luck of training and not that of the data.
+# It helps to make only the *last layer* random, so that $q$ is Gaussian, and to inject more noise. With a fitted Gaussian, {ref}`that version <mended-fbnn>` has a ratio of {glue:text}`last-layer` on the periodic example.
 
 # %% [markdown]
 # (implicit-priors)=
-# ## Priors known only by their samples
+# ## With a prior known only by its samples
 #
-# So far a GP could have done the job. The fBNN's real promise is priors that have no formula. Here is one, as a recipe. Break
-# $[0, 1]$ at a few random **change points**, whose number is Poisson with mean 3. Then give each piece a random level between 0
-# and 1, or else join such levels by straight lines. This is {class}`~pbnn_core.PiecewisePrior`. The only change to the method is
-# in step 4: we draw functions from the prior too, and estimate $s_p$ from them.
-#
-# The data are one such function, seen at 20 inputs near each end with noise of std 0.02. What happens in the gap between?
-#
-# ### A reference posterior
-#
-# To judge the network we need the right answer. A piecewise function is a short list of change points and levels, so we can
-# sample that list directly, by **sequential Monte Carlo** {cite:p}`delmoral2006`. We draw 500 functions from the prior, and
-# pretend at first that the data are very noisy. Then we lower the noise to its true value in 100 stages. At each stage the
-# functions that fit better are copied, and the others dropped. The copies are made to differ again by Metropolis moves, which
-# accept or reject a random change as HMC did. A move shifts a level or a change point, or adds or removes a change point
-# {cite:p}`green1995`.
-#
-# We check the sampler where a simpler method works. If the noise really is large, we can draw 100,000 functions from the prior
-# and weight each by its likelihood. The two methods should agree.
+# So far a GP could have done the job. The fBNN's real promise is *implicit* priors, which can be sampled but have no formula. Here are the authors' two.
+# Break $[0, 1]$ at about three random places. Then give each piece a random level between 0 and 1 (*piecewise constant*), or join such levels by straight
+# lines (*piecewise linear*). Only step 4 changes: we draw functions from the prior too, and estimate $s_p$ from them. The authors inject no noise here, so strictly this prior has no score (exercise 2), and we rely on the estimator's smoothing.
 
 
-# %% tags=["hide-input"]
+# %%
+def implicit_kl(f, X, prior):
+    with torch.no_grad():
+        s_q, terms = spectral(f, f, share=0.9)
+        s_p, _ = spectral(prior(X, len(f)), f, share=0.9, terms=terms)
+    return ((s_q - s_p) * f).sum(1).mean()
+
+
+print("three functions at five inputs:")
+print(pb.PiecewisePrior()(torch.linspace(0, 1, 5)[:, None], 3).numpy().round(2))
+
+# %% [markdown]
+# The data are one such function, seen at ten inputs near each end. What happens in the gap between? The *reference* posterior comes from
+# {ref}`a sampler <piecewise-reference>` that works on the breaks and levels directly. The dullest control is the **matched GP**, which has the prior's mean and covariance and knows nothing else of it.
+#
+# We train for the authors' 30,000 steps, on two problems of each kind. But our network has 2 × 32 units and takes 100 draws at 40 inputs, where theirs has 2 × 100 and takes 500 at 140.
+
+
+# %% tags=["hide-cell"]
 def joined(knots, levels, x, linear):
     """The values [functions, N] at x of piecewise functions, given by their sorted knots."""
     at = x[:, 0].expand(len(knots), -1).contiguous()
@@ -943,62 +584,39 @@ def reference(x, y, noise, linear):
     return knots, levels
 
 
-UNIT, SHAPES = torch.linspace(0, 1, 161)[:, None], ["constant", "linear"]
+UNIT, SHAPES = torch.linspace(0, 1, 81)[:, None], ["constant", "linear"]
 
 
-def piecewise_problem(shape, noise):
+def piecewise_problem(shape, seed, noise=0.02):
+    torch.manual_seed(2 * seed + SHAPES.index(shape))
     prior = pb.PiecewisePrior(linear=shape == "linear")
-    x = 0.2 * torch.rand(40, 1) + 0.8 * (torch.arange(40) % 2)[:, None]
-    seen, truth = prior(torch.cat([x, UNIT]), 1).T.split([40, 161])
-    return prior, x, seen + noise * torch.randn(40, 1), truth[:, 0]
+    x = 0.2 * torch.rand(20, 1) + 0.8 * (torch.arange(20) % 2)[:, None]
+    return prior, x, prior(x, 1).T + noise * torch.randn(20, 1)
 
 
-def check_reference(shape, seed):
-    """With far more noise, weighting the prior's own draws gives the posterior too."""
-    prior, x, y, _ = piecewise_problem(shape, 0.5)
-    f = prior(torch.cat([x, UNIT[::8]]), run.size(quick=50, full=100_000))
-    weights = (-(f[:, :40] - y.T).square().sum(1) / (2 * 0.5**2)).softmax(0)
-    mean = weights @ f[:, 40:]
-    std = (weights @ (f[:, 40:] - mean) ** 2).sqrt()
-    ours = joined(*reference(x, y, 0.5, prior.linear), UNIT[::8], prior.linear)
-    gap = (ours.mean(0) - mean).abs().mean() / std.mean()
-    return {
-        "std ratio": ours.std(0).mean() / std.mean(),
-        "mean gap": gap,
-        "effective draws": 1 / weights.square().sum(),
-    }
+def on_pieces(shape, seed):
+    prior, x, y = piecewise_problem(shape, seed)
+    steps, network = run.size(quick=2, full=30_000), RandomNetwork(tanh)
+    history = train(network, lambda f, X: implicit_kl(f, X, prior), x, y, 0.02, UNIT, steps, 0.003)
+    return described(history, x, y)
 
 
-checked = pb.runs.sweep(check_reference, {"shape": SHAPES}, seeds=[seed], name="reference-check")
-title = "The sampler against weighted draws from the prior, with noise of std 0.5"
-report.table(checked.set_index("shape")[list(MEASURES)].rename_axis(None), title=title)
-if run.gives_verdicts:
-    assert checked["std ratio"].between(0.9, 1.1).all() and (checked["mean gap"] < 0.15).all()
-
-# %% [markdown]
-# ### The network against the reference
-#
-# We follow the source's method: SSGE for both scores, keeping 90% of the eigenvalues' total, 100 random inputs, and no
-# injected noise. The run is again far smaller. It has 100 draws for the source's 500, 2 × 40 tanh units for 2 × 100, and 600
-# steps for 30,000. To make up some of that, both networks start from a least-squares fit to the data. We also train the fBNN
-# four times as long.
-#
-# A further control is the **matched GP**, which has the piecewise prior's mean and covariance. It is what a method would reach
-# that saw nothing else of the prior.
+pieces = pb.runs.sweep(on_pieces, {"shape": SHAPES}, seeds=FIXED[:2], name="pieces-ssge")
 
 
-# %% tags=["hide-input"]
-def steps_network(x, y):
-    """A steep unit at each of many places, and a head start from least squares."""
-    network = pb.mlp(1, *run.size(quick=[8], full=[40, 40], paper=[100, 100]), 1, activation="tanh")
+def by_the_package(shape, seed):
+    prior, x, y = piecewise_problem(shape, seed)
+    network = pb.mlp(1, 32, 32, 1)
+    network[1] = network[3] = torch.nn.Sigmoid()
     network[0].weight.data.normal_(0, 60)
-    network[0].bias.data = -network[0].weight[:, 0].detach() * torch.rand_like(network[0].bias)
-    optimizer = torch.optim.Adam(network.parameters(), 0.01, fused=True)
-    for _ in range(run.size(quick=1, full=600)):
-        optimizer.zero_grad()
-        (network(x) - y).square().mean().backward()
-        optimizer.step()
-    return network
+    network[0].bias.data = -network[0].weight[:, 0].detach() * torch.linspace(0, 1, 32)
+    settings = {"likelihood": pb.GaussianLikelihood(0.02), "fraction": 1, "initial_std": 0.02}
+    model = pb.PartialBayes(network, inference="mean_field", seed=seed, **settings).to(run.device)
+    objective = pb.FunctionalELBO(prior, measure=(0, 1))
+    options = {"steps": run.size(quick=1, full=3000), "samples": 60, "lr": 0.03, "progress": False}
+    pb.fit(model, x, y, objective=objective, schedule="cosine", seed=seed, **options)
+    with torch.no_grad():
+        return {"draws": model(UNIT.to(run.device), run.size(quick=8, full=200))[:, 0, :, 0].cpu()}
 
 
 def matched_gp(prior, x, y, count):
@@ -1007,58 +625,49 @@ def matched_gp(prior, x, y, count):
     K = f.T.cov()
     variances, directions = torch.linalg.eigh(K)
     f = 0.5 + torch.randn(count, len(K)).double() * variances.clamp_min(0).sqrt() @ directions.T
-    seen = f[:, :40] + 0.02 * torch.randn(count, 40)
-    gain = torch.linalg.solve(K[:40, :40] + 0.02**2 * torch.eye(40), K[:40, 40:])
-    return (f[:, 40:] + (y.T - seen) @ gain).to(y)
+    seen = f[:, :20] + 0.02 * torch.randn(count, 20)
+    gain = torch.linalg.solve(K[:20, :20] + 0.02**2 * torch.eye(20), K[:20, 20:])
+    return (f[:, 20:] + (y.T - seen) @ gain).to(y)
 
 
-STRETCHES = run.size(quick=[0.25, 1], full=[0.25, 0.5, 1, 2, 4])
+def controls(shape, seed):
+    prior, x, y = piecewise_problem(shape, seed)
+    drawn = {
+        name: joined(*reference(x, y, 0.02, prior.linear), UNIT, prior.linear)
+        for name in ("reference", "reference, again")
+    }
+    drawn["matched GP"] = matched_gp(prior, x, y, len(drawn["reference"]))
+    return [{"model": name, "draws": f[torch.randperm(len(f))]} for name, f in drawn.items()]
 
 
-def pushes(prior, x, posterior):
-    """Minus the slope of the estimated KL in log c, if the gap's draws are stretched c times."""
-    inputs = torch.cat([x, torch.rand(100, 1)])
-    f, gap = joined(*posterior, inputs, prior.linear), (inputs[:, 0] - 0.5).abs() < 0.3
-    objective = pb.FunctionalELBO(prior, measure=(0, 1), noise_std=0, estimator=SourceSSGE(0.9))
-    log_c = torch.tensor(STRETCHES).log().requires_grad_()
-    for c in log_c.exp():
-        stretched = f + gap * (c - 1) * (f - f.mean(0))
-        objective.kl(stretched, inputs, None).backward(retain_graph=True)
-    return -log_c.grad
+problems = {"grid": {"shape": SHAPES}, "seeds": FIXED[:2]}
+compared = pd.concat(
+    [
+        pb.runs.sweep(controls, **problems, name="pieces-controls"),
+        pieces.assign(model="fBNN"),
+        pb.runs.sweep(by_the_package, **problems, name="pieces-whitened").assign(model="whitened"),
+    ]
+).set_index(["model", "shape", "seed"])
+GAP, draws = ((UNIT[:, 0] - 0.5).abs() < 0.25).numpy(), compared["draws"].to_dict()
+true_draws = {key: draws["reference", *key[1:]][:, GAP] for key in draws}
+bands = {key: np.quantile(f, [0.05, 0.95], axis=0) for key, f in draws.items()}
+compared["std ratio"] = [
+    f[:, GAP].std(0).mean() / true_draws[k].std(0).mean() for k, f in draws.items()
+]
+compared["share held"] = [
+    np.mean((lower[GAP] <= true_draws[key]) & (true_draws[key] <= upper[GAP]))
+    for key, (lower, upper) in bands.items()
+]
 
-
-def on_pieces(shape, seed):
-    prior, x, y, truth = piecewise_problem(shape, 0.02)
-    first, second = (reference(x, y, 0.02, prior.linear) for _ in range(2))
-    exact, again = (joined(*each, UNIT, prior.linear) for each in (first, second))
-    drawn = {"reference": exact, "reference, again": again}
-    drawn["matched GP"] = matched_gp(prior, x, y, len(exact))
-    push, network = pushes(prior, x, first), steps_network(x, y)
-    draws, length = run.size(quick=(100, 0.5), full=(100, 0.6), paper=(500, 1.2))
-    source = SOURCE | {"gamma": 0, "draws": draws, "length": length}
-    longer = run.size(quick={}, full={"fBNN, 4 × steps": source | {"length": 4 * length}}, paper={})
-    for name, how in ({"BBB": WEIGHT_SPACE, "fBNN": source} | longer).items():
-        model = trained(network, x, y, 0.02, seed, prior, measure=(0, 1), points=100, **how)
-        drawn[name] = function_draws(model, UNIT.to(run.device), seed).cpu()
-    gap, rows = (UNIT[:, 0] - 0.5).abs() < 0.25, []
-    for name, f in drawn.items():
-        lower, upper = f.quantile(torch.tensor([0.05, 0.95]), 0)
-        row = {"model": name, "std ratio": f.std(0)[gap].mean() / exact.std(0)[gap].mean()}
-        row["holds"] = ((lower <= exact) & (exact <= upper))[:, gap].double().mean()
-        row |= {"band": torch.stack([lower, upper]), "draws": f[torch.randperm(len(f))[:4]]}
-        rows.append(row | {"data": torch.cat([x, y], 1), "truth": truth, "push": push})
-    return rows
-
-
-pieces = pb.runs.sweep(on_pieces, {"shape": SHAPES}, seeds=seeds, name="pieces")
-
-PICTURED = [model for model in pieces["model"].unique() if model not in ("reference, again", "BBB")]
-fig, axes = report.figure(len(PICTURED), 2, height=6.6, sharex=True, sharey=True)
-shown = pieces[pieces["seed"] == seed].set_index(["shape", "model"], drop=False)
-for pair, model in zip(axes, PICTURED, strict=True):
+# %% tags=["hide-input"]
+PICTURED = {"reference": "NN", "matched GP": "GP", "fBNN": "SSGE"}
+fig, axes = report.figure(3, 2, height=5.4, sharex=True, sharey=True)
+for pair, (model, color) in zip(axes, PICTURED.items(), strict=True):
     for ax, shape in zip(pair, SHAPES, strict=True):
-        panel(ax, UNIT[:, 0], *shown.loc[shape, model]["band"], shown.loc[shape, model])
-        ax.set(title=f"piecewise {shape}: {model}", ylim=(-0.3, 1.3))
+        ax.fill_between(UNIT[:, 0], *bands[model, shape, 0], color=COLORS[color], alpha=0.25, lw=0)
+        ax.plot(UNIT[:, 0], draws[model, shape, 0][:4].T, color=COLORS[color], linewidth=0.9)
+        ax.plot(*compared["data"].to_dict()["fBNN", shape, 0].T, "o", color="black", markersize=3)
+        ax.set(title=f"{shape}: {model}", ylim=(-0.4, 1.4))
     pair[0].set_ylabel("$f(x)$")
 for ax in axes[-1]:
     ax.set_xlabel("$x$")
@@ -1067,147 +676,314 @@ report.glue_figure("piecewise", fig)
 # %% [markdown]
 # ```{glue:figure} piecewise
 # :name: fig-piecewise
-# :alt: Four rows of two fits to points at both ends of the unit interval. The reference's draws are steps or bent lines in a wide band. The matched GP's are irregular curves in a similar band. The fBNN's are curves in a narrow band, which is wider after longer training.
+# :alt: Three rows of two fits to points at both ends of the unit interval. The reference's draws are steps or bent lines. The matched GP's are irregular curves. The fBNN's are curves in a band of roughly the same width.
 #
-# Four function draws, and the band that holds 90% of them, for the first seed.
+# Four function draws, and the band that holds 90% of them, for the first problem of each kind.
 # ```
+
+# %% tags=["hide-cell"]
+in_gap, held = compared["std ratio"], compared["share held"]
+for key, model, how, length, source in [
+    ("implicit", "fBNN", "the spectral estimator", "the source's 30,000 steps", "talk"),
+    ("whitened", "whitened", "the package's default estimator", "3,000 steps", "book"),
+]:
+    verdicts[key] = report.claim(
+        run,
+        "implicit-priors",
+        f"With a piecewise prior known only by its samples, and {how}, a functional BNN finds the "
+        "posterior: its std in a gap of the data is within 15% of the true one.",
+        source=source,
+        measure="std, over the reference's",
+        values={f"four problems, {length}, 2 × 32 units": in_gap[model]},
+        above=0.85,
+        below=1.15,
+        log=True,
+    )
+for key, model in {"ssge": "fBNN", "gp": "matched GP", "whitened": "whitened"}.items():
+    glue_ratio(f"gap-{key}", in_gap[model], ".1f")
+    report.glue(f"held-{key}", held[model].mean(), ".0%")
+    report.glue(f"gap-{key}-range", f"{in_gap[model].min():.1f} to {in_gap[model].max():.1f}")
+histories = [
+    row.stds[:, GAP].mean(1) / true_draws["fBNN", row.shape, row.seed].std(0).mean()
+    for row in pieces.itertuples()
+]
+report.glue("gap-early", max(ratios[len(ratios) // 10 - 1] for ratios in histories), ".1f")
+if run.profile == "full":
+    assert verdicts["implicit"] == "not testable at this size" and verdicts["whitened"] != "holds"
+    assert max(ratios[2] for ratios in histories) < 0.5 and in_gap["fBNN"].max() > 1.15
+    assert held["matched GP"].mean() > max(held["fBNN"].mean(), held["whitened"].mean())
+
+# %% [markdown] tags=["finding"]
+# **The long training matters.** After a tenth of it, the std ratio in the gap is at most {glue:text}`gap-early` ({ref}`the curves <piecewise-results>`). At the end it is {glue:text}`gap-ssge-range`, depending on the problem,
+# and the 90% band holds {glue:text}`held-ssge` of the reference's values. So the band is of roughly the right size, and four problems cannot settle whether it is right on average
+# (95% interval {glue:text}`gap-ssge-interval`). The matched GP, which needs no training, has {glue:text}`gap-gp-range` and holds {glue:text}`held-gp`.
 #
-# The table looks at the gap, between 0.25 and 0.75. It gives the std ratio, now against the reference, and the share of the
-# reference's values that a model's 90% band holds. A second run of the sampler shows how much of a difference is chance.
+# Some bands have grown past the posterior's. Would more training bring them back?
+
+# %% [markdown]
+# (gradient-test)=
+# ## Test the gradient where it is known
+#
+# That depends on where the estimated gradient leads. To find out, we take a GP prior and *pretend* that it is implicit. Ours, `test_prior`, has the same covariance as the
+# piecewise constant prior, and `sampled(X, count)` draws its functions. Then we drop the network, and let $q$ be any Gaussian on 40 inputs, so that it can equal the posterior exactly. It starts half as wide.
+# A true gradient must take the std ratio to 1, and leave it there.
+#
+# We compare `gp_kl`, which uses SSGE for $q$ alone, and `implicit_kl`, which uses it for both scores. The control has *no SSGE*: it uses a fitted Gaussian for $q$, and the prior's formula. The last contender is the package's default, which
+# *whitens* both sets of draws before it estimates their scores ({ref}`chapter 13 <score-gradients>`).
+
+# %% tags=["hide-cell"]
+test_prior = pb.GaussianProcess(Matern(1 / 3, nu=0.5, variance=1 / 12), noise_std=0.02)
+
+
+def sampled(X, count):  # all that an implicit prior offers
+    K = test_prior.kernel(X.double(), X.double()).detach()
+    return torch.randn(count, len(X)) @ torch.linalg.cholesky(K).T.to(X)
+
+
+def widths(kl, n=40, draws=100):
+    """Descend the loss with a free Gaussian as q. Gives its std ratio in the gap at each step."""
+    X = torch.linspace(0, 1, n)[:, None]
+    seen, gap = (X[:, 0] - 0.5).abs() > 0.3, (X[:, 0] - 0.5).abs() < 0.25
+    y = sampled(X, 1)[0, seen] + 0.02 * torch.randn(int(seen.sum()))
+    mean, covariance = (part.to(X) for part in test_prior.posterior(X[seen], y, X))
+    root, ratios = torch.linalg.cholesky(covariance), []
+    shift, stretch = torch.zeros(n).requires_grad_(), (torch.eye(n) / 2).requires_grad_()
+    optimizer = torch.optim.SGD([shift, stretch], lr=0.15)
+    for _ in range(run.size(quick=2, full=400)):
+        f = mean + (shift + torch.randn(draws, n) @ stretch.T) @ root.T
+        optimizer.zero_grad()
+        ((f[:, seen] - y).square().sum(1).mean() / (2 * 0.02**2) + kl(f, X)).backward()
+        optimizer.step()
+        ratios.append(
+            (root @ stretch.detach()).norm(dim=1)[gap].sum() / root.norm(dim=1)[gap].sum()
+        )
+    return torch.stack(ratios)
+
+
+SOURCE_SIZE = run.size(quick=(40, 20), full=(140, 500))
+
+
+def without_a_network(seed):
+    exact = pb.FunctionalELBO(test_prior, measure=(0, 1), noise_std=1e-4, estimator="gaussian")
+    default = pb.FunctionalELBO(sampled, measure=(0, 1), noise_std=0)
+    tests = {
+        "no kernel": widths(lambda f, X: exact.kl(f, X, None)),
+        "SSGE for q": widths(lambda f, X: gp_kl(f, X, test_prior, gamma=0)),
+        "SSGE for both": widths(lambda f, X: implicit_kl(f, X, sampled)),
+        "source's size": widths(lambda f, X: implicit_kl(f, X, sampled), *SOURCE_SIZE),
+        "whitened": widths(lambda f, X: default.kl(f, X, None)),
+    }
+    return [{"scores": name, "ratios": ratios} for name, ratios in tests.items()]
+
+
+SCALES = run.size(quick=[1, 4], full=[0.25, 0.5, 1, 2, 4])
+
+
+def prior_pull(seed):
+    """The estimated pull of the prior over the true one, along each of its principal directions,
+    on draws that are the prior's own times each scale."""
+
+    def by_spectral(f, drawn):
+        return spectral(drawn, f, 0.9, spectral(f, f, 0.9)[1])[0]
+
+    def by_default(f, drawn):
+        kl = pb.scores.kl_surrogate(f.requires_grad_(), prior_samples=drawn)
+        return -len(f) * torch.autograd.grad(kl + pb.scores.entropy_surrogate(f), f)[0]
+
+    rows = []
+    for name, score, (n, draws), prior_draws in [
+        ("SSGE for both", by_spectral, (40, 100), 100),
+        ("source's size", by_spectral, SOURCE_SIZE, SOURCE_SIZE[1]),
+        ("whitened", by_default, (40, 100), 130),
+    ]:
+        X, shares = torch.linspace(0, 1, n)[:, None], []
+        K = test_prior.kernel(X.double(), X.double()).detach()
+        variances, axes = (part.flip(-1).to(X) for part in torch.linalg.eigh(K))
+        for scale in SCALES * run.size(quick=1, full=4):
+            f = scale * sampled(X, draws)
+            estimate, along = score(f, sampled(X, prior_draws)) @ axes, f.detach() @ axes
+            shares.append(-variances * (estimate * along).sum(0) / along.square().sum(0))
+        by_scale = torch.stack(shares).view(-1, len(SCALES), n).mean(0)
+        rows.append({"scores": name, "shares": by_scale[:, :40].clone()})
+    return rows
+
+
+free = pb.runs.sweep(without_a_network, {}, seeds=seeds, name="no-network")
+pulls = pb.runs.sweep(prior_pull, {}, seeds=seeds, name="prior-pull")
 
 # %% tags=["hide-input"]
-columns = {"std ratio": "std ratio", "holds": "share held (0.90 is right)"}
-rivals = pieces[pieces["model"] != "reference"]
-summary(rivals, ["shape", "model"], columns, "The gap, against the reference posterior")
-in_gap = by_seed(pieces, "std ratio", "shape", "model")
-verdicts["implicit"] = report.claim(
+LINES = {  # the colour and the style of each
+    "no kernel": ("Gaussian", "--"),
+    "SSGE for q": ("Landweber", "-"),
+    "SSGE for both": ("SSGE", "-"),
+    "source's size": ("SSGE", ":"),
+    "whitened": ("Stein", "-"),
+}
+LABELS = {name: name for name in LINES} | {"no kernel": "no SSGE", "source's size": "authors' size"}
+fig, ax = report.figure(height=3.5)
+for name, (color, style) in LINES.items():
+    ratios = np.stack(free.loc[free["scores"] == name, "ratios"]).mean(0)
+    against_steps(
+        ax, [ratios], len(ratios), color=COLORS[color], linestyle=style, label=LABELS[name], lw=1.8
+    )
+ax.set(xlabel="step of gradient descent", ylabel="std ratio in the gap")
+fig.legend(loc="outside upper center", ncols=3)
+report.glue_figure("no-network", fig)
+
+# %% [markdown]
+# ```{glue:figure} no-network
+# :name: fig-no-network
+# :alt: Five curves of the std ratio. Three level off near 1. The two that estimate the prior's score by SSGE pass 1 and go on rising.
+#
+# The width of a Gaussian $q$ that could be exact, averaged over three seeds. "Authors' size" is SSGE for both scores, with 500 draws at 140 inputs.
+# ```
+
+# %% tags=["hide-cell"]
+free["std ratio"] = [ratios[-max(1, len(ratios) // 10) :].mean() for ratios in free["ratios"]]
+free["halfway"] = [ratios[len(ratios) // 2] for ratios in free["ratios"]]
+settled, halfway = (by_seed(free, column, "scores") for column in ("std ratio", "halfway"))
+verdicts["gradient"] = report.claim(
     run,
-    "implicit-priors",
-    "With a piecewise prior known only by its samples, a functional BNN's std in a gap of the data "
-    "is within 15% of the true posterior's.",
+    "gradient-test",
+    "When the spectral estimator gives the score of a prior from its samples, the functional "
+    "ELBO's gradient widens a Gaussian beyond the exact posterior, by more than 15%.",
     source="book",
-    measure="std, over the reference's",
+    measure="std after 400 steps, over the posterior's",
     values={
-        f"{shape}, {steps} steps": in_gap[shape, model]
-        for model, steps in {"fBNN": "600", "fBNN, 4 × steps": "2,400"}.items()
-        for shape in SHAPES
-        if (shape, model) in in_gap
+        "100 draws at 40 inputs": settled["SSGE for both"],
+        "the source's 500 draws at 140 inputs": settled["source's size"],
     },
-    above=0.85,
-    below=1.15,
+    above=1.15,
     log=True,
 )
-
-# %% tags=["hide-cell"]
-late = in_gap.xs(PICTURED[-1], level="model")
-held = pieces.groupby("model")["holds"].mean()
-report.glue("gap-short", in_gap.xs("fBNN", level="model").mean(), ".0%")
-report.glue("gap-least", late.min(), ".1f")
-report.glue("gap-most", late.max(), ".1f")
-report.glue("gap-holds", held[PICTURED[-1]], ".0%")
-report.glue("gap-holds-gp", held["matched GP"], ".0%")
+for key, name in zip(["none", "q", "both", "source", "whitened"], LINES, strict=True):
+    report.glue(f"free-{key}", settled[name].mean(), ".2f")
 if run.profile == "full":
-    assert verdicts["implicit"] == "does not hold" and held[PICTURED[-1]] < 0.75
-    assert (late > in_gap.xs("fBNN", level="model")).all()
-    assert in_gap.xs("matched GP", level="model").mean() > 1.3
+    assert settled["no kernel"].between(0.95, 1.05).all() and settled["whitened"].max() < 1.15
+    assert settled["SSGE for q"].between(0.8, 1).all() and settled["SSGE for both"].min() > 1.3
+    assert all((settled[name] > halfway[name]).all() for name in ("SSGE for both", "source's size"))
 
 # %% [markdown] tags=["finding"]
-# **In these runs the fBNN does not find the posterior.** After 600 steps its std in the gap averages {glue:text}`gap-short` of the reference's. Four times
-# the steps widen the band in every run, but to anything from {glue:text}`gap-least` to {glue:text}`gap-most` times the right width, and it holds only
-# {glue:text}`gap-holds` of the reference's values. The matched GP holds {glue:text}`gap-holds-gp`, with a band that is on average too wide.
-#
-# The draws show what a band hides. The true posterior's have a few sharp steps or bends, and the matched GP's wiggle everywhere. The fBNN's come to look like
-# rounded steps under *both* priors. Our guess is that this shape comes from the network, whose first layer starts with steep units, and not from the prior.
-
+# **The gradient fails even without a network, mainly through the prior's score.** With no SSGE the ratio settles at {glue:text}`free-none`. SSGE for $q$ alone settles a little narrow, at
+# {glue:text}`free-q`. With SSGE for the prior too, it does not settle: it is at {glue:text}`free-both` and still rising. The authors' size only slows that
+# ({glue:text}`free-source`). Whitened, the same draws give {glue:text}`free-whitened`.
 
 # %% [markdown]
-# ### Would the source's size be enough?
+# Why? Let the prior's covariance have eigenvalues $\lambda_j$. Its eigenvectors are waves: slow ones with large $\lambda_j$, and fast wiggles with small. Write $f_j$ for the component of $f$ along eigenvector $j$. That of the true score is
 #
-# We can ask one question at the source's size without training anything. Suppose that the network were perfect, and produced
-# the reference's 500 draws. Would the estimated gradient leave it there? We stretch those draws about their mean by a factor $c$,
-# in the gap only, so that the misfit does not change. Then we compute the **push**, $-\partial \KL / \partial \log c$, with the
-# source's estimator. The posterior minimises the loss, so a faithful push would be positive below $c = 1$ and negative above it.
+# $$
+# s_p(f)_j = -f_j / \lambda_j.
+# $$ (pull-by-direction)
+#
+# So the prior pulls hardest where its draws vary least. That is how it says "few wiggles". But SSGE's kernel measures the distances between draws, to which those directions add almost nothing.
+# And SSGE keeps only the leading terms of its series. We compare its pull with the true one, direction by direction.
+
+# %%
+X = torch.linspace(0, 1, 40)[:, None]
+variances, waves = torch.linalg.eigh(test_prior.kernel(X.double(), X.double()).detach().to(X))
+f = sampled(X, 500)
+estimate, _ = spectral(sampled(X, 100), f, share=0.9)
+
+true, estimated = -(f @ waves) / variances, estimate @ waves
+kept = (estimated * true).sum(0) / true.square().sum(0)  # the slope of one against the other
+report.numbers(three_slowest=kept[-3:].mean(), twenty_fastest=kept[:20].mean())
+assert kept[-3:].mean() > 0.6 and kept[:20].mean() < 0.05
 
 # %% tags=["hide-input"]
-fig, axes = report.figure(1, 2, height=2.5, sharey=True)
-push = {}
-for ax, shape in zip(axes, SHAPES, strict=True):
-    push[shape] = np.stack(pieces.query("shape == @shape and model == 'reference'")["push"])
-    ax.axhline(0, color="black", linewidth=0.6)
-    ax.axvline(1, color=report.COLORS["NN"], linestyle=":")
-    ax.semilogx(STRETCHES, push[shape].T, "o-", color=report.COLORS["SSGE"])
-    ax.set(title=f"piecewise {shape}", xlabel="stretch $c$ (1 is the posterior)")
-    ax.set_xticks(STRETCHES, [f"{c:g}" for c in STRETCHES])
-    ax.minorticks_off()
-axes[0].set_ylabel("push (positive widens)")
-report.glue_figure("push", fig)
+fig, (left, right) = report.figure(1, 2, height=3.1, sharey=True)
+pull = {
+    name: np.stack(rows["shares"]).mean(0) for name, rows in pulls.groupby("scores", sort=False)
+}
+for name, shares in pull.items():
+    style = {"color": COLORS[LINES[name][0]], "linestyle": LINES[name][1], "linewidth": 1.8}
+    left.plot(np.arange(1, 41), shares[SCALES.index(1)], label=LABELS[name], **style)
+    right.semilogx(SCALES, shares[:, :5].mean(1), **style)
+left.set(xlabel="direction, slow to fast", ylabel="estimated pull / true pull")
+right.set(xlabel="$q$'s width / the prior's", title="five slowest")
+right.set_xticks(SCALES, [f"{scale:g}" for scale in SCALES])
+right.minorticks_off()
+for ax in (left, right):
+    ax.axhline(1, color="black", linewidth=0.6)
+left.set_title("each direction")
+fig.legend(loc="outside upper center", ncols=3)
+report.glue_figure("prior-pull", fig)
 
 # %% [markdown]
-# ```{glue:figure} push
-# :name: fig-push
-# :alt: Two panels, each with five curves of push against stretch.
+# ```{glue:figure} prior-pull
+# :name: fig-prior-pull
+# :alt: Left, SSGE's share of the true pull is about 1 in the first few directions and falls to 0 by the twentieth, while the whitened estimator's stays near 1. Right, SSGE's share falls as the draws grow wider.
 #
-# The estimated push on the band's width, from 500 draws at 140 inputs. Each curve is a seed.
+# How much of the prior's pull is estimated; 1 is right. Left: at the prior's own draws. Right: at draws that are narrower or wider.
 # ```
 
-# %% tags=["hide-input"]
-verdicts["push"] = report.claim(
-    run,
-    "implicit-priors",
-    "With a piecewise prior and 500 draws, SSGE's gradient would widen even the true posterior.",
-    source="book",
-    measure="push at the true posterior",
-    values={f"piecewise {shape}": push[shape][:, STRETCHES.index(1)] for shape in SHAPES},
-    above=0,
-    spec=".1f",
-)
-
 # %% tags=["hide-cell"]
-if run.profile == "full":
-    assert all((push[shape][:, :2] > 0).all() for shape in SHAPES)
-    assert (push["constant"][:, 3:] < 0).all() and (push["linear"][:, 2] > 0).all()
-    assert verdicts["push"] == "holds in some cases, unresolved in the rest"
+if run.gives_verdicts:
+    own = SCALES.index(1)
+    for name in ("SSGE for both", "source's size"):
+        assert pull[name][own, :3].mean() > 0.8 and pull[name][own, 20:].mean() < 0.05
+        assert (np.diff(pull[name][:, :5].mean(1)) < 0).all()
+    assert 0.8 < pull["whitened"][own, 20:].mean() < 1.2
 
 # %% [markdown] tags=["finding"]
-# A band that is half as wide as it should be, or less, is pushed wider in every seed. For the piecewise constant prior the push changes sign near the true
-# posterior, as it should. For the piecewise linear one it is still positive there, so the estimated gradient aims at too *wide* a band. Along this one direction, then, we
-# see nothing that would keep a long run too narrow.
+# **SSGE's prior has no objection to wiggles, and its pull fades as $q$ widens.** It has the slow directions right, and misses the fast ones altogether. And a kernel estimate decays far from its samples,
+# whereas the push is estimated from $q$'s own draws, and does not. So the push wins. Whitening gives every direction the same variance first, and recovers the pull in all of them.
+#
+# A better gradient does not make the network quick to train. Whitened, but for only 3,000 steps, its std ratio on the four problems is {glue:text}`gap-whitened-range`, and its band holds {glue:text}`held-whitened`.
+# We have not run it for 30,000.
 
 # %% [markdown]
-# Only the source's own runs would settle it. They are the `paper` profile, which has never been run. We timed a few of its steps on one CPU thread. At that
-# rate, one fBNN with a piecewise prior takes about 2.5 hours, and one of 5 × 500 units on the periodic problem about 30.
-
-
-# %% [markdown]
+# ## What to use when
+#
+# | Your prior | Use |
+# |---|---|
+# | A GP, with up to a few thousand points and Gaussian noise | The exact posterior, {eq}`gp-posterior`. |
+# | A GP, with more points or another likelihood | An fBNN with {ref}`a Bayesian last layer <mended-fbnn>` and a fitted Gaussian. Train until the band stops widening. |
+# | Known only by its samples | The matched GP, or a sampler on the prior's own variables. An fBNN needs long training; whiten its scores, and first test it on a problem whose answer you know. |
+#
 # ## Exercises
 #
-# **1.** What does an fBNN predict outside the region from which the random inputs are drawn?
-#
-# ```{dropdown} Solution
-# Whatever the network happens to do there: no term of {eq}`functional-elbo` looks. It has learned six
-# periods, not periodicity. In many dimensions a box is mostly empty, so draw the inputs near the data
-# that you expect to meet.
-# ```
-#
-# **2.** In step 2, each draw of the weights is shared by all the inputs. What would go wrong with a fresh draw for each input?
+# **1.** In step 2, each draw of the weights is shared by all the inputs. What would go wrong with a fresh draw for each input?
 #
 # ```{dropdown} Solution
 # Each value would keep its distribution, so the misfit would be the same. But the values would be independent, and
-# $q(f_X)$ would look like white noise around the mean. A smooth prior fines that at $1 / \gamma^2$, so the stds would
+# $q(f_X)$ would look like white noise around the mean. A smooth prior allows such wiggles only the injected variance $\gamma^2$, so the stds would
 # collapse to about $\gamma$ or less.
 # ```
 #
-# **3.** Show that the injected noise moves the target. If $\Sigma$ could be any matrix, which one would minimise
-# {eq}`gaussian-functional-loss`?
+# **2.** Why has the piecewise constant prior no score at all, unless noise is injected?
 #
 # ```{dropdown} Solution
-# Let $H$ be diagonal, with $1 / \sigma_y^2$ at the training inputs and 0 elsewhere. The derivative in $\Sigma$ is
-# $\frac12 [H + P - (\Sigma + \gamma^2 I)^{-1}]$, which vanishes at $\Sigma + \gamma^2 I = (P + H)^{-1}$. That is the posterior
-# covariance of $f + \text{injected noise}$, if this sum is what we observe with noise $\sigma_y$. Away from the training inputs,
-# $\Sigma$ is therefore {eq}`gp-posterior` with $\sigma_y^2 + \gamma^2$ in place of $\sigma_y^2$. So keep $\gamma$ well
-# below $\sigma_y$ if you can.
+# Two nearby inputs usually lie in one piece, so their values are exactly equal. The draws lie on flat surfaces of a few dimensions, and have no density. Across
+# those surfaces $\lambda_j$ is in effect 0, and the pull of {eq}`pull-by-direction` is infinite.
 # ```
 #
+# **3.** Train an fBNN on ten points in $[-1, 1]$, with random inputs from that range alone. Train another with inputs from $[-3, 3]$. Compare their stds at $x = \pm 3$ with the GP's.
+
+# %% tags=["solution"]
+x = torch.linspace(-1, 1, 10)[:, None]
+y, far = (2 * x).sin(), torch.tensor([[-3.0], [3.0]])
+prior, stds = pb.GaussianProcess(RBF(), noise_std=0.2), {}
+for name, edge in {"narrow_box": 1, "wide_box": 3}.items():
+    model = pb.PartialBayes(
+        lambda: pb.mlp(1, 30, 30, 1),
+        select="last_layer",
+        likelihood=pb.GaussianLikelihood(0.2),
+        seed=seed,
+    )
+    elbo = pb.FunctionalELBO(prior, measure=(-edge, edge), noise_std=0.1, estimator="gaussian")
+    steps = run.size(quick=2, full=800)
+    pb.fit(model, x, y, objective=elbo, samples=40, steps=steps, lr=0.02, seed=seed, progress=False)
+    stds[name] = model.predict(far, seed=seed).epistemic_std[:, 0]
+
+exact = prior.posterior(x, y, far)[1].diagonal().sqrt()
+report.numbers(GP=exact, **stds)
+if run.gives_verdicts:
+    assert (stds["wide_box"] - exact).norm() < (stds["narrow_box"] - exact).norm()
+
+# %% [markdown] tags=["solution"]
+# No term of {eq}`functional-elbo` looks outside the box, so there the network does whatever it happens to do. Draw the inputs from wherever you will want predictions.
+
+# %% [markdown]
 # ## Further reading
 #
 # - {cite:t}`sun2019` introduce functional BNNs, and apply them to regression tables and to the bandits of
@@ -1215,8 +991,306 @@ if run.profile == "full":
 # - {cite:t}`rasmussen2006` is the standard book on Gaussian processes.
 # - {cite:t}`burt2020` show when the functional KL is infinite, and propose testing such methods where the posterior is known.
 # - {cite:t}`cinquin2025` replace it by a regularised KL, which stays finite.
+
+# %% [markdown] tags=["appendix"]
+# ## Full results
 #
-# How this page was made:
+# Tables give the mean over the seeds and its standard error. The *mean gap* is the average distance between a model's mean and the GP's, in the GP's stds.
+#
+# (fbnn-settings)=
+# ### Settings, beside the authors'
+#
+# | | Cubic | Periodic | Piecewise |
+# |---|---|---|---|
+# | Steps | 10,000 | 1,000 (50,000) | 30,000 |
+# | Hidden units | 2 × 32 (2 × 100), ReLU | 2 × 40 (5 × 500) | 2 × 32 (2 × 100), tanh |
+# | Draws | 100 | 100 | 100 (500) |
+# | Observations | 20 | 20 | 20 (40) |
+# | Random inputs | 20 | 20 (40) | 20 (100) |
+# | Injected noise | 0.01 | 0.01 | 0 |
+# | SSGE's share | 0.99 | 0.99 | 0.9 |
+# | Adam's rate | 0.001 | 0.01, falling (0.001) | 0.003 |
+#
+# The authors' values are in brackets where they differ. The periodic network's first layer starts as bumps, $e^{-z^2}$, spread over the plotted range, so that it can learn six periods quickly.
+#
+# `spectral` follows the authors' code. Each input has its own kernel width: $\sqrt n$ times the median distance between the draws' values there. For the prior's score, that median pools the draws of
+# the prior and of $q$, and the number of terms is the one chosen for $q$. They take the median over all pairs of draws, and we over one pair for each draw. In the package,
+# `SSGE(bandwidth=1, width="per_column")` has such widths, without the pooling.
+
+# %% tags=["hide-input"]
+f = torch.randn(60, 5, dtype=torch.float64) * torch.arange(1, 6)
+ours, terms = spectral(f, f, share=0.99)
+scale = (f - f.roll(15, 0)).abs().median(0).values * 5**0.5
+assert_close(ours, pb.scores.SSGE(terms=terms, width=1.0).fit(f / scale).at_samples() / scale)
+
+# %% [markdown]
+# (periodic-results)=
+# ### The two examples with a GP prior
+#
+# The *error* is that of the mean beyond the data, relative to the truth's size, so predicting zero scores 1. BBB takes 2,000 steps.
+
+
+# %% tags=["hide-input"]
+def summary(frame, by, columns, title):
+    means = frame.groupby(by, sort=False)[columns].agg(report.mean_and_error)
+    report.table(means.rename_axis(None), title=title)
+
+
+summary(periodic, "model", ["error", "std ratio"], "The periodic example")
+summary(cubic, "estimator", ["mean gap", "std ratio"], "The cubic example after 10,000 steps")
+
+# %% [markdown]
+# (no-sampling)=
+# ### The loss of a Gaussian
+#
+# If $q(f_X) = \N(m, \Sigma)$, every term of the loss has a formula. With the prior's precision matrix $P = (K_{XX} + \gamma^2 I)^{-1}$, and up to a constant,
+#
+# $$
+# \begin{aligned}
+# \mathcal L_X = {}& \sum_{i \in \text{data}} \frac{(y_i - m_i)^2 + \Sigma_{ii}}{2 \sigma_y^2} \\
+# &+ \tfrac12 \big(m^\top P m + \operatorname{tr} P \Sigma\big) \\
+# &- \tfrac12 \log\det(\Sigma + \gamma^2 I).
+# \end{aligned}
+# $$ (gaussian-functional-loss)
+#
+# The lines are the misfit, the pull of the prior, and the entropy of $q$. The fitted Gaussian, `estimator="gaussian"`, descends this with the draws' mean and covariance.
+
+
+# %%
+def gaussian_loss(mean, covariance, K, y, sigma_y, gamma):
+    """The loss on a measurement set that starts with the training inputs, less a constant."""
+    n, noise = len(y), gamma**2 * torch.eye(len(K)).to(K)
+    misfit = ((y - mean[:n]) ** 2 + covariance.diagonal()[:n]).sum() / (2 * sigma_y**2)
+    precision = torch.cholesky_inverse(torch.linalg.cholesky(K + noise))
+    cross_entropy = (mean @ precision @ mean + (precision * covariance).sum()) / 2
+    entropy = (covariance + noise).logdet() / 2
+    return misfit + cross_entropy - entropy
+
+
+seen = torch.tensor([0.5, -0.2]).double()
+mean, covariance = gp.posterior(inputs[:2], seen, inputs)
+wide, narrow = (gaussian_loss(mean, c * covariance, K, seen, 0.3, gamma=0) for c in (1, 0.5))
+report.numbers(formula=narrow - wide, direct=cost_of_narrowing)
+assert_close(narrow - wide, cost_of_narrowing)
+
+# %% [markdown]
+# (mended-fbnn)=
+# ### A Bayesian last layer
+#
+# If only the last layer's weights are random, $q(f_X)$ is exactly Gaussian, and the draws share all the earlier layers' work. The rows named "last layer" use that, with a fitted Gaussian, 60 draws, 2,000 steps and
+# $\gamma = 0.04$.
+#
+# The larger $\gamma$ speeds training. The precision $P$ is nearly $1 / \gamma^2$ in every direction that the prior rules out, and about 1 in those that it favours, and gradient descent crawls on a loss whose
+# curvatures differ so much. But the noise also moves the loss's minimum, as if the data's noise had the variance $\sigma_y^2 + \gamma^2$. So keep $\gamma$ well below $\sigma_y$.
+#
+# (functional-co2)=
+# ### A forecast of the CO₂ record
+#
+# We train on two months in every five of the Mauna Loa record from 1980 to 1994, and forecast 1995 to 2001. The prior is a trend, plus a slow wobble, plus a yearly cycle. Each network has
+# one hidden layer of 40 units, and is given the time, the season as a sine and a cosine, and a bump centred on each year. The other settings are the periodic example's. The three seeds share one record, so they
+# show the luck of training and not that of the data.
+
+# %% tags=["hide-input"]
+dates, ppm = pb.datasets.load("co2")
+weekly = pd.Series(ppm, pd.to_datetime(dates[:, 0].astype(str)))
+monthly = weekly.resample("MS").mean()["1980":].dropna()
+years = torch.tensor((monthly.index.year + (monthly.index.month - 0.5) / 12).tolist())
+level = torch.tensor(monthly.tolist())[:, None]
+past, future = (years < 1995) & (torch.arange(len(years)) % 5 < 2), years >= 1995
+
+
+def calendar(years):
+    """The time, the season as a sine and a cosine, and a bump at each year."""
+    angle = 2 * math.pi * (years % 1)
+    near = torch.exp(-(((years[:, None] - torch.arange(1980, 2003)) / 1.5) ** 2))
+    return torch.cat([torch.stack([(years - 1987.5) / 5, angle.sin(), angle.cos()], 1), near], 1)
+
+
+def on_co2(seed):
+    shift, scale, time = level[past].mean(), level[past].std(), {"columns": [0]}
+    x, y = calendar(years[past]), (level[past] - shift) / scale
+    cycle = Periodic(period=0.2, variance=0.1, **time)
+    cycle.log_period.requires_grad_(False)  # a year is known
+    gp = best_gp([Linear(**time) + RBF(0.5, variance=0.01, **time) + cycle], x, y, 0.05)
+    setting = (lambda: pb.mlp(26, 40, 1)), x, y, gp, seed
+    drawn = dict(
+        predictions(
+            *setting, lambda _, count: calendar(1980 + 22 * torch.rand(count)), calendar(years)
+        )
+    )
+    exact, rows = drawn["GP"].epistemic_std.cpu()[future].mean(), []
+    for name, pred in drawn.items():
+        mean, lower, upper = (v.cpu() * scale + shift for v in (pred.mean, *pred.interval(0.9)))
+        row = {"model": name, "band": torch.stack([mean, lower, upper])[..., 0]}
+        row["RMSE, ppm"] = (mean - level)[future].square().mean().sqrt()
+        row["coverage"] = ((lower <= level) & (level <= upper))[future].double().mean()
+        rows.append(row | {"std ratio": pred.epistemic_std.cpu()[future].mean() / exact})
+    return rows
+
+
+co2 = pb.runs.sweep(on_co2, {}, seeds=seeds, name="co2")
+
+fig, axes = report.figure(2, 2, height=4.4, sharex=True, sharey=True)
+for ax, (_, row) in zip(axes.flat, co2[co2["seed"] == seed].iterrows(), strict=True):
+    report.band(ax, years, *row["band"], row["model"].replace("BBB", "BNN"), linewidth=0.8)
+    ax.plot(years[past], level[past], "o", color="black", markersize=2.5)
+    ax.plot(years[future], level[future], "x", color="black", markersize=2.5, markeredgewidth=0.6)
+    ax.set(title=row["model"], xlim=(1993, 2002), ylim=(352, 377), xticks=[1995, 1998, 2001])
+fig.supylabel("CO$_2$, ppm", fontsize="medium")
+report.glue_figure("functional-co2", fig)
+
+# %% [markdown]
+# ```{glue:figure} functional-co2
+# :name: fig-functional-co2
+# :alt: Four forecasts of a rising seasonal wave from 1995 on, each with a band and the observed record.
+#
+# The last years of training (dots), and the months to be forecast (crosses), with 90% intervals for the first seed.
+# ```
+
+# %% tags=["hide-input"]
+summary(co2, "model", ["RMSE, ppm", "coverage", "std ratio"], "The forecast of 1995 to 2001")
+coverage = by_seed(co2, "coverage", "model")
+verdicts["co2"] = report.claim(
+    run,
+    "narrow-bands",
+    "A functional BNN's 90% intervals cover at least 80% of a seven-year forecast of CO₂.",
+    source="book",
+    measure="share of months covered",
+    values={
+        "last layer, fitted Gaussian, 2,000 steps": coverage["last layer"],
+        "all weights, SSGE, 1,000 steps": coverage["fBNN"],
+    },
+    above=0.8,
+)
+report.glue("covers-mended", coverage["last layer"].mean(), ".0%")
+
+# %% [markdown]
+# (infinite-kl)=
+# ### The KL can be infinite
+#
+# With $r$ random weights the values lie on a surface of at most $r$ dimensions, and the
+# KL is infinite on every measurement set of more than $r$ inputs, unless the prior is confined to that same surface.
+# {cite:t}`sun2019` prove that the KL between two distributions over whole functions is the supremum of the KLs over all
+# finite sets. So, as {cite:t}`burt2020` point out, for a wide class of networks and GP priors it is infinite
+# *whatever the weights' distribution*. It cannot tell a good $q$ from a bad one.
+#
+# What the injected noise does has a formula in one case. Let the prior's covariance on $X$ have eigenvalues $\lambda_j$, from
+# the largest down. Let $q$ match it perfectly along the first $r$ eigenvectors, and not vary along the others. With the
+# noise, each of those others compares $\N(0, \gamma^2)$ with $\N(0, \lambda_j + \gamma^2)$, and {eq}`gaussian-kl` gives
+#
+# $$
+# \begin{aligned}
+# \KL = \frac12 \sum_{j > r} \Big[& \log\Big(1 + \frac{\lambda_j}{\gamma^2}\Big) \\
+# &- \frac{\lambda_j}{\lambda_j + \gamma^2}\Big].
+# \end{aligned}
+# $$
+#
+# A direction in which the prior varies by much less than $\gamma$ costs almost nothing. Every other direction that $q$
+# lacks costs more and more as $\gamma \to 0$.
+
+
+# %%
+def kl_of_truncation(K, rank, gamma):
+    missing = torch.linalg.eigvalsh(K).flip(0)[rank:]
+    return (torch.log1p(missing / gamma**2) - missing / (missing + gamma**2)).sum() / 2
+
+
+variances, directions = torch.linalg.eigh(K)
+rank_two = directions[:, 2:] * variances[2:] @ directions[:, 2:].T
+q, p = (MultivariateNormal(0 * mean, each + 0.1**2 * torch.eye(4)) for each in (rank_two, K))
+report.numbers(formula=kl_of_truncation(K, 2, 0.1), direct=kl_divergence(q, p))
+assert_close(kl_of_truncation(K, 2, 0.1), kl_divergence(q, p))
+
+# %% tags=["hide-input"]
+fig, (left, right) = report.figure(1, 2, height=3.4)
+cloud = torch.randn(500, 2) @ torch.tensor([[1.0, 0.5], [0.0, 0.75**0.5]])
+left.plot(*cloud.T, ".", color=report.COLORS["GP"], markersize=3, label="the prior")
+weight = torch.linspace(-2.2, 2.2, 500)
+curve = torch.stack([weight, 1.5 * weight.tanh()], 1)
+ribbon = curve + 0.15 * torch.randn(500, 2)
+left.plot(*ribbon.T, ".", color=report.COLORS["fBNN"], markersize=3, label="$q$ with noise")
+left.plot(*curve.T, color="black", label="$q$")
+left.set(xlabel="$f(x_1)$", ylabel="$f(x_2)$", ylim=(-3, 6.5), title="One random weight")
+left.legend(loc="upper left", markerscale=2.5, labelspacing=0.2)
+counts, rough = [5, 10, 20, 40, 80, 160], Matern(nu=1.5).requires_grad_(False)
+lines = [torch.linspace(-3, 3, count).double()[:, None] for count in counts]
+for gamma, style in {0.001: "-", 0.01: "--", 0.1: ":"}.items():
+    kls = [kl_of_truncation(rough(X, X), 10, gamma) for X in lines]
+    right.plot(counts, kls, style, color=report.COLORS["fBNN"], label=f"γ = {gamma}")
+right.set(xlabel="inputs in the set", ylabel="KL, nats", title="Ten random weights")
+right.legend()
+report.glue_figure("infinite-kl", fig)
+
+# %% [markdown]
+# ```{glue:figure} infinite-kl
+# :name: fig-infinite-kl
+# :alt: Left, a broad cloud of points, crossed by a thin curve with a narrow ribbon of points around it. Right, three curves that are zero up to ten inputs and then rise, the more steeply the smaller the noise.
+#
+# Left: the values at two inputs. Right: the formula above for $r = 10$ and a prior on moderately rough functions (a
+# Matérn kernel). Once there are more inputs than weights, the KL grows with their number, and as the noise shrinks.
+# ```
+#
+# So the loss is not the KL between distributions over functions. It is a smoothed stand-in, and $\gamma$ and the size of $X$ are part of its definition.
+#
+# (piecewise-results)=
+# ### The piecewise priors
+#
+# The gap is the range from 0.25 to 0.75. The *share held* is that of the reference's values which lie in a model's 90% band. A second run of the reference shows how much of a difference is chance.
+#
+# "Whitened" is the package's default loss through `pb.fit`, with 60 draws and $\gamma = 0.01$. It differs from the fBNN in more than the estimator: it takes 3,000 steps at a rate that falls from 0.03, and its first layer starts as steep steps.
+
+# %% tags=["hide-input"]
+rivals = compared.reset_index().query("model != 'reference'")
+summary(rivals, "model", ["std ratio", "share held"], "The gap, over the four problems")
+
+fig, ax = report.figure(height=3)
+for shape, style in zip(SHAPES, ["-", "--"], strict=True):
+    own = [each for each, kind in zip(histories, pieces["shape"], strict=True) if kind == shape]
+    against_steps(ax, own, 30_000, color=COLORS["SSGE"], linestyle=style, label=shape)
+ax.axhline(1, color=COLORS["NN"], label="reference")
+ax.set(xlabel="training step", ylabel="std ratio in the gap")
+fig.legend(loc="outside upper center", ncols=3)
+report.glue_figure("piecewise-width", fig)
+
+# %% [markdown]
+# ```{glue:figure} piecewise-width
+# :name: fig-piecewise-width
+# :alt: Four curves of the std ratio against the training step.
+#
+# The fBNN's width during training, on each of the four problems.
+# ```
+#
+# (piecewise-reference)=
+# ### The reference posterior
+#
+# A piecewise function is a short list of breaks and levels, which we sample by sequential Monte Carlo {cite:p}`delmoral2006`. We draw 500 functions from the prior, and
+# pretend that the data are very noisy. Then we lower the noise to its true std of 0.02 in 100 stages. At each stage the
+# functions that fit better are copied, and the others dropped. Metropolis moves make the copies differ again: each shifts a level or a break, or adds or removes a break
+# {cite:p}`green1995`.
+#
+# If the noise really is large, weighting 100,000 draws from the prior by their likelihood gives the posterior too. The two methods should agree.
+
+
+# %% tags=["hide-input"]
+def check_reference(shape, seed):
+    """With far more noise, weighting the prior's own draws gives the posterior too."""
+    prior, x, y = piecewise_problem(shape, seed, noise=0.5)
+    f = prior(torch.cat([x, UNIT[::4]]), run.size(quick=50, full=100_000))
+    weights = (-(f[:, :20] - y.T).square().sum(1) / (2 * 0.5**2)).softmax(0)
+    mean = weights @ f[:, 20:]
+    std = (weights @ (f[:, 20:] - mean) ** 2).sqrt()
+    ours = joined(*reference(x, y, 0.5, prior.linear), UNIT[::4], prior.linear)
+    gap = (ours.mean(0) - mean).abs().mean() / std.mean()
+    return {"std ratio": ours.std(0).mean() / std.mean(), "mean gap": gap}
+
+
+checked = pb.runs.sweep(check_reference, {"shape": SHAPES}, seeds=[seed], name="reference-check")
+
+# %% tags=["hide-input"]
+title = "The sampler against weighted draws from the prior, with noise of std 0.5"
+report.table(checked.set_index("shape")[["std ratio", "mean gap"]].rename_axis(None), title=title)
+if run.gives_verdicts:
+    assert checked["std ratio"].between(0.9, 1.1).all() and (checked["mean gap"] < 0.15).all()
 
 # %% tags=["hide-cell", "nbval-ignore-output"]
 report.provenance(run)
