@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from pbnn_core import FunctionalELBO, bandits
-from pbnn_core.bandits import _neural, _problems, _snapshot
-from pbnn_core.models.functional_elbo import gaussian_prior_kl
+from pbnn_core import FunctionalELBO, bandits, scores
+from pbnn_core.bandits import _gp, _neural, _problems, _snapshot
+from tests.pretend_gpu import pretend_gpu
+from tests.pretend_graph import Runtime
 
 AGENTS = {"linear": bandits.LinearPosterior(), "gp": bandits.MultitaskGP(every=40, steps=5)} | {
     method: bandits.Neural(
@@ -215,14 +216,58 @@ def test_the_neural_linear_head_is_the_linear_agent(float64):
         assert np.allclose(getattr(explorer.heads[0], name), getattr(plain, name))
 
 
-def test_a_prior_for_each_trial_has_the_gradient_of_the_functional_elbo(float64):
+def test_the_functional_agent_has_the_gradient_of_the_functional_elbo(float64, monkeypatch):
+    """The plain version takes all draws at once, and has a Gaussian likelihood on one output."""
     explorer, x, y = explorer_after(sides(20), "fbnn", samples=10, prior_steps=1)
-    pairs, values = torch.cat([x, y[:, :1]], 1)[:6], torch.randn(2, 30, 6, requires_grad=True)
-    elbo, K = FunctionalELBO(explorer.priors[0], measure=(0, 1)), explorer.priors[0].kernel
-    priors = torch.stack([K(pairs, pairs), torch.eye(6)])
-    ours = gaussian_prior_kl(values, priors, 0.01, None, torch.Generator().manual_seed(0))
-    theirs = elbo.kl(values, pairs, torch.Generator().manual_seed(0))
-    torch.testing.assert_close(*(torch.autograd.grad(kl[0], values) for kl in (ours, theirs)))
+    model, pairs = explorer.model, torch.cat([x, y[:, :1]], 1)
+    extra = explorer.measurement_points(pairs[None])
+    monkeypatch.setattr(explorer, "measurement_points", lambda _: extra)
+    monkeypatch.setattr(_neural, "_CACHED", 900)  # three draws at a time
+    targets = y[:, 1:].where(y[:, :1] == torch.arange(2), _neural._UNPLAYED)
+    step = {"dataset_size": 20, "generator": torch.Generator().manual_seed(0)}
+    ours = sum(explorer.objective(model, x[None], targets[None], **step).values())
+
+    generator, points = torch.Generator().manual_seed(0), torch.cat([pairs, extra[0]])
+    f = model(points[:, :2], 10, generator=generator)[:, 0, range(30), points[:, 2].long()]
+    estimator = scores.SSGE(bandwidth=1, width="per_column")
+    elbo = FunctionalELBO(explorer.priors[0], measure=(0, 1), estimator=estimator)
+    log_p = model.likelihood.distribution(f[:, None, :20]).log_prob(y[:, 1])
+    plain = elbo.kl(f, points, generator) - log_p.mean(0).sum()
+    parameters = list(model.parameters())
+    torch.testing.assert_close(*(torch.autograd.grad(loss, parameters) for loss in (ours, plain)))
+    assert all((std > 0).all() == ("weight" in n) for n, (_, std) in model.posterior().items())
+
+
+def test_the_kernel_on_arms_is_that_of_their_embeddings():
+    kernel = _gp.MultitaskPrior(2, 4).kernel
+    a, b = torch.randn(2, 9, 2).double()
+    arms_a, arms_b = torch.randint(4, (2, 9))
+    distances = torch.cdist(kernel.embedding[arms_a], kernel.embedding[arms_b])
+    found = kernel(torch.column_stack([a, arms_a]), torch.column_stack([b, arms_b]))
+    torch.testing.assert_close(found, kernel.contexts(a, b) * (-distances.square()).exp())
+
+
+class CountsWaits(Runtime):
+    is_watching, waits = True, 0
+
+    def wait(self):
+        self.waits += 1
+
+
+@pytest.mark.parametrize("name", ["gp", *_neural.METHODS])
+def test_a_training_step_never_waits_for_a_gpu_unless_it_needs_eigenvalues(name):
+    def waits(steps):
+        with pretend_gpu(runtime := CountsWaits()) as device:
+            options = {"steps": steps, "batch_size": 3, "device": device}
+            if name == "gp":
+                agent = bandits.MultitaskGP(**options)
+            else:
+                agent = bandits.Neural(name, hidden=[3], samples=10, prior_steps=1, **options)
+            bandits.play_trials([sides(5)] * 2, agent, seed=0)
+        return runtime.waits
+
+    few, more = waits(1), waits(3)
+    assert 0 < few < more if name == "fbnn" else 0 < few == more
 
 
 @pytest.mark.parametrize("name", AGENTS)

@@ -22,8 +22,10 @@ class _ContextsAndArms(kernels.Kernel):
         return _pairwise.rbf(2 * _pairwise.squared_distances(self.embedding, self.embedding))
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
-        arms = self.between_arms()[a[:, -1].long()].index_select(1, b[:, -1].long())
-        return self.contexts(a[:, :-1], b[:, :-1]) * arms
+        # Products with indicators pick the arms' entries: an index has a far slower gradient.
+        arms = torch.arange(len(self.embedding), device=a.device)
+        arm_a, arm_b = ((pairs[:, -1:] == arms).double() for pairs in (a, b))
+        return self.contexts(a[:, :-1], b[:, :-1]) * (arm_a @ self.between_arms() @ arm_b.T)
 
 
 class MultitaskPrior(GaussianProcess):

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pbnn_core import _checks
+from pbnn_core import _checks, scores
 from pbnn_core.bandits._agent import Refitting
 from pbnn_core.bandits._gp import MultitaskPrior
 from pbnn_core.bandits._linear import LinearPosterior
@@ -21,10 +21,12 @@ from pbnn_core.models.objectives import negative_elbo
 from pbnn_core.models.partial_bayes import PartialBayes
 from pbnn_core.models.priors import GaussianPrior
 from pbnn_core.models.training.fit import fit
+from pbnn_core.models.training.step import Objective
 
 Rng = np.random.Generator
 Terms = dict[str, Tensor]
 _UNPLAYED = -(2**20)  # the target of the arms that a round did not play
+_CACHED = 2**19  # hidden activations
 
 
 class Neural(Refitting):
@@ -142,6 +144,8 @@ class Thompson:
     dropout: float = 0.0
     #: The share of the rounds that each member sees.
     bootstrap: float = 1.0
+    #: Given an objective, ``fit`` infers nothing. For this one it has a fast step.
+    objective: ClassVar[Objective] = staticmethod(PartialBayes.loss_terms)
 
     def start(self, agent: Neural, context_size: int, trials: int) -> None:
         """``agent`` is the first trial's, and has the rest of the settings."""
@@ -186,9 +190,6 @@ class Thompson:
         ).state
         self.condition(x, y)
         self.snapshot = Snapshot(self.model)
-
-    def objective(self, model: PartialBayes, x: Tensor, y: Tensor, **step: Any) -> Terms:
-        return model.loss_terms(x, y, **step)
 
     def condition(self, x: Tensor, y: Tensor) -> None:
         """For a posterior that is found after training."""
@@ -302,9 +303,20 @@ class LaplaceEnsemble(Thompson):
 
 class Functional(Thompson):
     """A functional BNN, :eq:`functional-elbo`. Each trial's prior is a Gaussian process over pairs
-    of a context and an arm, which is tuned before each refit."""
+    of a context and an arm, which is tuned before each refit.
+
+    The settings are those of Sun et al. (2019). They draw fewer functions than a batch has rows,
+    which :class:`~pbnn_core.FunctionalELBO` advises against, as it narrows the posterior.
+    """
 
     source_batch_size, points, kl_noise_std = 512, 10, 0.01
+    estimator = scores.SSGE(share=0.99, bandwidth=1, width="per_column")
+
+    def network(self) -> nn.Sequential:
+        return mlp(*self.widths, activation="relu", weight_std=0.05)
+
+    def posterior(self) -> dict[str, Any]:
+        return super().posterior() | {"select": "*.weight"}
 
     def start(self, agent: Neural, context_size: int, trials: int) -> None:
         super().start(agent, context_size, trials)
@@ -325,6 +337,13 @@ class Functional(Thompson):
         extra[..., -1] = torch.randint(self.agent.arms, shape[:-1], device=pairs.device)
         return extra
 
+    def values(self, pairs: Tensor, draws: Tensor) -> Tensor:
+        """``[samples, members, N]``. A CPU takes as many draws at a time as stay in its cache."""
+        fitting = math.ceil(_CACHED / (pairs.shape[:2].numel() * sum(self.agent.hidden)))
+        parts = draws.split(fitting if pairs.is_cpu else len(draws))
+        outputs = [self.model.outputs(pairs[..., :-1], part, per_member=True) for part in parts]
+        return torch.cat(outputs).take_along_dim(pairs[None, ..., -1:].long(), 3)[..., 0]
+
     def objective(self, model: PartialBayes, x: Tensor, y: Tensor, **step: Any) -> Terms:
         rewards, arms = y.max(2)  # any reward is above that of an unplayed arm
         pairs = torch.cat([x, arms[..., None]], 2)[:: self.members]
@@ -333,10 +352,10 @@ class Functional(Thompson):
             trials = zip(self.priors, pairs.double(), strict=True)
             K = torch.stack([prior.kernel(at, at) for prior, at in trials])
         pairs, K = (each.repeat_interleave(self.members, 0) for each in (pairs, K))
-        output = model(pairs[..., :-1], self.samples, generator=step["generator"], per_member=True)
-        f = output.take_along_dim(pairs[None, ..., -1:].long(), 3)[..., 0]
+        f = self.values(pairs, model.draw_weights(self.samples, generator=step["generator"]))
         log_p = model.likelihood.distribution(f[..., : x.shape[1]]).log_prob(rewards)
-        kl = gaussian_prior_kl(f.transpose(0, 1), K, self.kl_noise_std, None, step["generator"])
+        by_member = f.transpose(0, 1)
+        kl = gaussian_prior_kl(by_member, K, self.kl_noise_std, self.estimator, step["generator"])
         # Smaller batches than the source's must not lean more on the prior than its do.
         size = step["dataset_size"]
         penalties = {"kl": kl * max(1, size / self.source_batch_size)}
