@@ -5,18 +5,26 @@
 # that recommends one product to each visitor learns only about the products that it recommends. If it is too sure of itself, it never tries the one that would
 # have sold best. If it is too unsure, it keeps trying poor ones. Either mistake costs money.
 #
-# The talk {cite:p}`shi_talk` uses this test to argue for the functional BNN (fBNN) of the last chapter. We repeat its comparison, add Part I's partial networks, and
-# ask two questions that a table of scores hides. Do the agents explore at all? And does the problem reward them if they do?
+# The talk {cite:p}`shi_talk` uses this test to argue for the functional BNN (fBNN) of {doc}`the last chapter <16_functional_bnns>`. Does a Bayesian network make better decisions
+# than a plain one?
 
 # %% [markdown] tags=["finding"]
-# On the talk's six problems it turns out that exploring pays little: a network with no uncertainty at all does as well as the fBNN. On a problem that does
-# need it, the variational networks often get stuck, and a Laplace posterior on a few weights does far better. So does playing at random in a fifth of the rounds, and a linear agent beats them all.
+# Often it does, but a simpler agent may do as well. Trained as long as in the talk, the fBNN leads a plain network on four of the talk's problems by about the published margin, though three trials
+# measure that only roughly. On a problem built to make exploring hard it often gets stuck. There a linear model, or even a little random play, does better.
 
 # %% tags=["parameters", "hide-cell"]
 profile = "full"
 device = "auto"
 seed = 0
 downloads = ["mushroom", "covertype", "financial", "jester", "adult"]
+long_runs = [
+    "long-fbnn",
+    "long-greedy",
+    "long-bbb",
+    "long-linear",
+    "long-neural-linear",
+    "long-laplace",
+]
 
 # %% tags=["hide-cell"]
 import json
@@ -33,14 +41,13 @@ import pbnn_core as pb
 from pbnn_core import bandits, report
 
 run = pb.runs.start(profile, device, seed)
-verdicts = {}
 
 # %% [markdown]
 # (thompson)=
 # ## Explore or exploit?
 #
 # The shop's problem is called a **contextual bandit**, after the "one-armed bandit", a slot machine. In each round $t$ an *agent* sees a *context* $x_t$, such as
-# a visitor's details. It plays one *arm* $a_t$, such as a product, and receives a random reward. It never learns what the other arms would have paid.
+# a visitor's details. It plays one *arm* $a_t$, such as a product, and receives a random reward. It never learns what the other arms would have paid. One run through all the rounds is a *trial*.
 #
 # Let $r(x, a)$ be the expected reward. The agent's **regret** is what it loses against one that knew $r$ from the start:
 #
@@ -48,49 +55,61 @@ verdicts = {}
 # R = \sum_t \Big(\max_a r(x_t, a) - r(x_t, a_t)\Big).
 # $$ (regret)
 #
-# Rewards have different units in different problems, so we report regret as a percentage of what *uniform play* has, which picks arms at random. Then 0 is perfect,
-# and 100 is no better than chance.
+# Rewards have different units in different problems. So we report *relative regret*: $R$ as a percentage of the regret of *uniform play*, which picks arms at random. Then 0 is perfect,
+# and 100 is no better than chance. Here is uniform play on three arms that always pay 1, 0 and 0.5.
 
 # %%
-own = bandits.Problem(contexts=np.zeros((4000, 1)), rewards=np.tile([1.0, 0.0, 0.5], (4000, 1)))
-outcome = bandits.play(own, bandits.Uniform(), seed=seed)
-assert outcome.regret.sum() == (1 - own.rewards[0, outcome.arms]).sum()
-assert abs(outcome.relative_regret - 100) < 5
+pays = np.array([1.0, 0.0, 0.5])
+shop = bandits.Problem(contexts=np.zeros((4000, 1)), rewards=np.tile(pays, (4000, 1)))
+outcome = bandits.play(shop, bandits.Uniform(), seed=seed)
+R = (pays.max() - pays[outcome.arms]).sum()
+
+print(f"by the formula {R}, by the package {outcome.regret.sum()}")
+print(f"relative regret {outcome.relative_regret:.0f}%")
+assert outcome.regret.sum() == R and abs(outcome.relative_regret - 100) < 5
 
 # %% [markdown]
 # The obvious agent is **greedy**: it estimates each arm's reward, and plays the best. It only *exploits* what it knows. If the best arm was unlucky at first, a
-# greedy agent stops playing it, and so never finds out.
+# greedy agent stops playing it, and so never finds out. To *explore* is to play an arm that does not look best, in order to learn about it.
 #
-# **Thompson sampling** {cite:p}`thompson1933` cures this with a posterior. In each round, draw one set of rewards from the posterior, and be greedy about *that*.
-# Each arm is then played with the probability that it is the best. The agent *explores* while it is in doubt, and stops when the doubt is gone.
+# **Thompson sampling** {cite:p}`thompson1933` explores by means of a posterior. In each round, draw one reward function from the posterior, and be greedy about *that*:
 #
-# Here are both, with no context, and two arms that pay 0 and 0.5 plus noise of standard deviation (std) 1. With a standard Gaussian prior, an arm that has paid
-# a total of $s$ in $n$ plays has the posterior $\N\big(s / (n + 1),\, 1 / (n + 1)\big)$. We play 300 games at once.
+# $$
+# \begin{aligned}
+# \tilde r &\sim p(r \mid \text{rounds before } t), \\
+# a_t &= \arg\max_a \tilde r(x_t, a).
+# \end{aligned}
+# $$ (thompson-rule)
+#
+# Each arm is then played with the probability that it is the best. The agent explores while its posterior is wide, and stops as it narrows.
+#
+# Here are both agents, with no context, and two arms that pay 0 and 0.5 plus noise of standard deviation (std) 1. With a standard Gaussian prior, an arm that has paid
+# a total of $S$ in $n$ plays has the posterior $\N\big(S / (n + 1),\, 1 / (n + 1)\big)$. We play 300 trials at once.
 
 # %%
-rng, pays, games = np.random.default_rng(seed), np.array([0.0, 0.5]), np.arange(300)
+rng, pays, each = np.random.default_rng(seed), np.array([0.0, 0.5]), np.arange(300)
 
 
 def regrets(explore, rounds=500):
     totals, plays, lost = np.zeros((300, 2)), np.zeros((300, 2)), []
     for _ in range(rounds):
         mean, std = totals / (plays + 1), (plays + 1) ** -0.5
-        ties = 1e-9 * rng.normal(size=mean.shape)
-        arm = (rng.normal(mean, std) if explore else mean + ties).argmax(1)
-        totals[games, arm] += rng.normal(pays[arm], 1)
-        plays[games, arm] += 1
+        arm = rng.normal(mean, std if explore else 1e-9).argmax(1)  # 1e-9 breaks ties
+        totals[each, arm] += rng.normal(pays[arm], 1)
+        plays[each, arm] += 1
         lost.append(pays.max() - pays[arm])
-    return np.cumsum(lost, 0)  # [rounds, games]
+    return np.cumsum(lost, 0)  # [rounds, trials]
 
 
 greedy, thompson = regrets(explore=False), regrets(explore=True)
+print(f"mean regret: greedy {greedy[-1].mean():.0f}, Thompson {thompson[-1].mean():.0f}")
 assert thompson[-1].mean() < greedy[-1].mean() / 2
 
 # %% tags=["hide-input"]
-fig, axes = report.figure(1, 2, height=2.6, sharey=True)
+fig, axes = report.figure(1, 2, height=2.8, sharey=True)
 for ax, title, curves in zip(axes, ["Greedy", "Thompson"], [greedy, thompson], strict=True):
     ax.plot(curves[:, :40], color=report.COLORS["NN"], linewidth=0.5, alpha=0.6)
-    ax.plot(curves.mean(1), color=report.COLORS["BNN"], linewidth=2, label="mean of all games")
+    ax.plot(curves.mean(1), color=report.COLORS["BNN"], linewidth=2, label="mean of 300 trials")
     ax.set(title=title, xlabel="round", ylim=(0, 100))
 axes[0].set_ylabel("regret so far")
 axes[1].legend(loc="upper right")
@@ -99,37 +118,39 @@ report.glue_figure("two-arms", fig)
 # %% [markdown]
 # ```{glue:figure} two-arms
 # :name: fig-two-arms
-# :alt: Left, most greedy games have flat regret, but some rise in a straight line off the top of the plot. Right, all of Thompson sampling's games level off at a small regret.
+# :alt: Left, most greedy trials have flat regret, but some rise in a straight line off the top of the plot. Right, all of Thompson sampling's trials level off at a small regret.
 #
-# Forty games of each agent. A flat line has found the better arm, and those that are stuck on the worse all lie on one straight line.
+# Forty trials of each agent. A flat line has found the better arm. The trials that are stuck on the worse one all lie on one rising line.
 # ```
 #
-# Greedy play is often fine, and sometimes a disaster. So its mean regret has a large variance, and a comparison needs many trials.
+# Greedy play is often fine, and sometimes a disaster ({numref}`fig-two-arms`). So a comparison of agents needs many trials.
 #
 # (linear-agent)=
 # ### With a context
 #
 # If each arm's reward is linear in the context, $r(x, a) = \beta_a^\top x$, the posterior is still exact {cite:p}`agrawal2013`. This is Bayesian linear regression, once for each
-# arm. The noise's variance $\sigma^2$ is unknown too. We give it an *inverse-gamma* prior with parameters $a_0$ and $b_0$, since the posterior is then of the same kind,
-# and give the weights the prior $\N(0, \sigma^2 I / \lambda)$.
+# arm, with a constant 1 added to $x$ for the intercept. The noise's variance $\sigma^2$ is unknown too. We give it an *inverse-gamma* prior, under which $1 / \sigma^2$ has a gamma distribution with shape $\alpha_0$ and rate $b_0$.
+# The weights get the prior $\N(0, \sigma^2 I / \lambda)$. The posterior is then of the same kind as the prior.
 #
 # Suppose that an arm has been played $n$ times, with contexts in the rows of $X$ and rewards $y$. Write $\Lambda = X^\top X + \lambda I$, and let $m = \Lambda^{-1} X^\top y$ be
-# the ridge-regression fit. To draw from the posterior, draw the noise first and then the weights:
+# the posterior mean of its weights. These are chapter 1's formulas, {eq}`exact-posterior`, with $\sigma^2$ taken out of $\Lambda$; we quote the posterior of $\sigma^2$ without proof.
+# To sample, draw the noise's variance first and then the weights:
 #
 # $$
 # \begin{aligned}
-# \sigma^2 &\sim \text{InvGamma}\big(a_0 + \tfrac n2,\; b_0 + \tfrac12 (y^\top y - m^\top \Lambda m)\big), \\
+# b &= b_0 + \tfrac12 (y^\top y - m^\top \Lambda m), \\
+# \sigma^2 &\sim \text{InvGamma}\big(\alpha_0 + \tfrac n2,\; b\big), \\
 # \beta &\sim \N(m,\, \sigma^2 \Lambda^{-1}).
 # \end{aligned}
 # $$ (linear-thompson)
 #
-# The term $y^\top y - m^\top \Lambda m$ is the fit's squared error plus its penalty, so a poor fit means more noise, and more exploring. We check that the package's linear agent, which has
-# $\lambda = 1/4$ and $a_0 = b_0 = 6$, plays an arm as often as draws from this formula favour it.
+# The term $y^\top y - m^\top \Lambda m$ is the fit's squared error plus $\lambda |m|^2$. So a poor fit means more noise, and more exploring. The package's *linear agent* has
+# $\lambda = 1/4$ and $\alpha_0 = b_0 = 6$. After eight plays of each of two arms, it should choose the second as often as draws from this formula favour it.
 
 # %%
 rng, agent = np.random.default_rng(seed), bandits.LinearPosterior()
-agent.reset(1, 2, rng)
-values, context = [], np.array([2.0])
+agent.reset(context_size=1, arms=2, rng=rng)
+values = []  # draws of each arm's expected reward at x = 2
 for arm in range(2):
     X = np.column_stack([rng.normal(size=8), np.ones(8)])
     y = arm * X[:, 0] / 2 + rng.normal(size=8)
@@ -137,53 +158,40 @@ for arm in range(2):
         agent.update(row[:1], arm, reward)
     precision = X.T @ X + 0.25 * np.eye(2)
     m = np.linalg.solve(precision, X.T @ y)
-    variance = stats.invgamma(6 + 4, scale=6 + (y @ y - m @ precision @ m) / 2).rvs(20_000, rng)
+    b = 6 + (y @ y - m @ precision @ m) / 2
+    variance = stats.invgamma(6 + 8 / 2, scale=b).rvs(20_000, rng)
     noise = rng.multivariate_normal([0, 0], np.linalg.inv(precision), 20_000)
     values.append((m + variance[:, None] ** 0.5 * noise) @ [2, 1])
-assert (
-    abs(np.mean([agent.act(context) for _ in range(5000)]) - np.mean(values[1] > values[0])) < 0.03
-)
+
+favoured = np.mean(values[1] > values[0])
+played = np.mean([agent.act(np.array([2.0])) for _ in range(5000)])
+print(f"the formula favours arm 1 in {favoured:.0%} of draws; the agent plays it in {played:.0%}")
+assert abs(played - favoured) < 0.03
 
 # %% [markdown]
 # (bandit-agents)=
 # ## Agents with a network
 #
-# A network has no exact posterior, so every neural agent is a guess at how to draw from one. Ours are settings of {class}`~pbnn_core.bandits.Neural`. They share a network with
-# 50 hidden units and an output for each arm, which is trained at intervals on all that the agent has seen. The first group follows the benchmark of {cite:t}`riquelme2018`.
+# A network has no exact posterior, so a neural agent puts an approximate one into {eq}`thompson-rule`. Ours are settings of {class}`~pbnn_core.bandits.Neural`. They share a network with
+# 50 hidden units and an output for each arm. Every so many rounds it goes on training, on all that the agent has seen. Each past round gives a target for one output: that of the arm played.
 #
 # | Agent | What it draws in each round |
 # |---|---|
-# | Greedy | Nothing |
-# | Dropout {cite:p}`gal2016` | A random four fifths of the hidden units |
-# | Bootstrap {cite:p}`osband2016` | One of three networks, each trained on a random 95% of the rounds |
-# | Parameter noise {cite:p}`plappert2018` | Noise on all weights, sized to change the choice ever more rarely |
-# | Neural linear {cite:p}`snoek2015` | The last layer, by {eq}`linear-thompson` with the hidden units as the context |
-# | BBB {cite:p}`blundell2015` | All weights, trained by Bayes by Backprop |
-# | Alpha {cite:p}`hernandezlobato2016` | The same, with $10 \log \E_q[p^{0.1}]$ for each row's $\E_q[\log p]$, which is meant to give a wider $q$ |
-# | fBNN {cite:p}`sun2019` | All weights, trained by {eq}`functional-elbo` |
-# | PBNN | One of ten networks, and its Bayesian tenth, as in Part I |
-# | Laplace ensemble | Up to 40 weights in each of three networks, from a Gaussian with all their correlations |
+# | Greedy | Nothing: it is a plain network |
+# | BBB | All weights, from the posterior of Bayes by Backprop {cite:p}`blundell2015` |
+# | fBNN | All weights, trained by the functional ELBO, {eq}`functional-elbo` |
+# | Neural linear | The last layer, by {eq}`linear-thompson` with the hidden units as the context {cite:p}`snoek2015` |
+# | Laplace ensemble | Up to 40 weights in each of three networks, from {doc}`the Laplace posterior <../partial_bayes/06_the_laplace_posterior>` |
 #
-# The last needs a word more. Each of its networks is trained as a plain one. The *Laplace approximation* then takes the curvature of the loss in a random subset of the weights as
-# the inverse covariance of a Gaussian, and {ref}`chapter 20 <random-subset>` builds it from scratch. What matters here is that its doubt is computed from the data, and is not learned by gradient
-# steps: an arm that has never been tried in some region stays uncertain there.
+# BBB and the fBNN are *variational*: the width of their posterior is learned by gradient steps. The fBNN's prior is a Gaussian process over pairs of a context and an arm
+# ({ref}`its kernel <bandit-settings>` is fitted to the rounds so far). In the talk, its spectral score estimator gets only 100 draws of the function's values at 522 inputs.
+# So few draws cannot show it most directions, and in those nothing pushes the draws apart. That may make the posterior too narrow, but we keep it as the talk has it.
 #
-# It plays the arm that is best on the *average* of its three networks' draws. A network fits some of the noise in its rewards, and each fits it differently, so their average predicts better than a typical one of them.
-# But an average of three independent draws also has only $1 / \sqrt 3$ of their std. So this agent explores less than Thompson sampling would, and we shall see what that gains and what it costs.
+# The last two agents *compute* their width from the data, after training. An arm that has never been tried in some region stays uncertain there. The Laplace ensemble is our own design, made from the package's default posterior.
+# It plays the arm that is best on the *average* of its three networks' draws. That average predicts better than one network does, but it varies less, so the agent explores less than Thompson sampling would.
 #
-# The fBNN needs a prior on functions of a context and an arm. It is a Gaussian process (GP) that learns a vector $e_a$ for each arm, so that arms with nearby vectors share what they learn
-# {cite:p}`bonilla2007`. Its kernel adds a moderately rough one (Matérn) to a linear one:
-#
-# $$
-# \begin{aligned}
-# k\big((x, a), (x', a')\big) = {}& \big(k_{\text{Matérn}}(x, x') + k_{\text{linear}}(x, x')\big) \\
-# & \times e^{-|e_a - e_{a'}|^2}.
-# \end{aligned}
-# $$ (multitask-kernel)
-#
-# The agent *GP* samples from that prior's exact posterior. Finally there are some controls, which also show how to write an agent of your own. *Random 5%* and *Random 20%* are greedy, except that they
-# play at random in that share of the rounds. A posterior that cannot beat them is not earning its keep. And *Laplace, no draws* is the Laplace ensemble playing its mean, which tells us whether any
-# gain is due to exploring, or only to its networks. *Laplace, one network* has the draws without the average.
+# Finally, the dullest way to explore needs no posterior at all: be greedy, but play at random in a share $\epsilon$ of the rounds. With $\epsilon = 0.2$ we call this control *Random 20%*.
+# We count a round as *exploring* if the arm played is not the one that the agent's mean prediction favours. Among five arms, that should be four fifths of the random rounds.
 
 
 # %%
@@ -198,30 +206,18 @@ class EpsilonGreedy(bandits.Neural):
         return super().act(context)
 
 
+five_arms = bandits.Problem(contexts=np.zeros((1000, 1)), rewards=np.tile(range(5), (1000, 1)))
+outcome = bandits.play(five_arms, EpsilonGreedy(0.2, every=1000, steps=1), seed=seed)
+print(f"it explores in {outcome.exploration:.0f}% of the rounds, for an expected 16%")
+assert abs(outcome.exploration - 16) < 4
+
+
+# %% tags=["hide-cell"]
 class NoDraws(bandits.Neural):
     def act(self, context):
         return self.best_guess(context)
 
 
-# %% [markdown]
-# For each agent we also record how often it **explores**: the share of rounds in which it does not play the arm that its own mean prediction favours.
-#
-# Every trial has 2,000 rounds, and opens by playing each arm twice. All agents meet the same trials, so we can compare them in pairs. At the source's settings one fBNN trial takes minutes, and we need
-# many, so **our agents train much less than the source's**.
-#
-# | Size of the experiment | `full` | The source, and `paper` |
-# |---|---|---|
-# | Training | 40 steps every 100 rounds | 100 steps every 50 rounds |
-# | Batch, and learning rate | 64 and 0.01 | 512 and 0.001 |
-# | The fBNN's draws in a step | 40 | 100 |
-# | Steps on the kernel before each training | 10 | 100 |
-# | Rows in the exact GP | At most 600 | All |
-#
-# Unlike the source's, our agents all standardise the rewards, use Adam, and do not clip gradients. No agent has settings of its own for any problem. But the Laplace ensemble is our own design, developed on other
-# trials of these problems, and the others were not tuned at all. That favours it. What led us to average its networks was a weakness seen in the trials below, so we also ran
-# the whole chapter with `SEED=1`, whose trials played no part in the design. Every finding held there.
-
-# %% tags=["hide-cell"]
 SIX = ["mushroom", "statlog", "covertype", "financial", "jester", "adult"]
 SIX, ROUNDS = run.size(quick=(["statlog"], 40), full=(SIX, 2000))
 RADII = run.size(quick={"wheel 0.7": 0.7}, full={"wheel 0.7": 0.7, "wheel 0.95": 0.95})
@@ -286,7 +282,6 @@ AGENTS = {
     "Laplace, no draws": ("no draws", SCHEDULE),
     "Laplace, one network": ("laplace", SCHEDULE | {"members": 1}),
     "Linear": ("linear", {}),
-    "Random 5%": ("epsilon", SCHEDULE | {"epsilon": 0.05}),
     "Random 20%": ("epsilon", SCHEDULE | {"epsilon": 0.2}),
     "Neural linear": ("neural linear", SCHEDULE),
     "BBB": ("bbb", SCHEDULE),
@@ -300,85 +295,360 @@ AGENTS = {
 }
 LAPLACES = [agent for agent in AGENTS if agent.startswith("Laplace")]
 WHEELS, FEW, MANY = run.size(quick=(2, 1, 1), full=(30, 5, 60), paper=(100, 10, 60))
+OF_THE_LECTURE = ["Greedy", "Random 20%", "Linear", "BBB", "fBNN", "Neural linear"]
+OF_THE_LECTURE += ["Laplace ensemble"]
+
+
+def dot_plot(ax, rows, published=None):
+    """A row for each entry: its trials, their mean with its interval, and the talk's figure."""
+    for place, trials in enumerate(rows.values()):
+        mean, _, high = report.confidence_interval(trials)
+        spread = place + np.linspace(-0.25, 0.25, len(trials))
+        dots = ax.plot(trials, spread, ".", color=report.COLORS["10%"], alpha=0.5, mew=0, ms=8)
+        ours = ax.errorbar(mean, place, xerr=high - mean, color="black", marker="o", ms=4)
+    ax.set(yticks=range(len(rows)), yticklabels=list(rows), ylim=(len(rows) - 0.5, -0.5))
+    if published is not None:
+        marks = published.reindex(list(rows)), range(len(rows))
+        talk = ax.plot(*marks, "D", color=report.COLORS["BNN"], ms=6, zorder=1)
+        labels = ["a trial", "mean, 95% interval", "the talk"]
+        ax.figure.legend([*dots, ours, *talk], labels, loc="outside upper right", ncols=3)
 
 
 # %% [markdown]
 # (wheel)=
 # ## A problem that needs exploring
 #
-# The **wheel** of {cite:t}`riquelme2018` is built to punish overconfidence. The context is a random point in a disc of radius 1, and there are five arms. One is safe, and always pays 1.2. The other four pay 1, except
-# that each pays 50 in its own quarter of the disc's rim. So wherever an agent first looks, the safe arm is likely to be the best, and only by trying "worse" arms will it find the four prizes.
+# The **wheel** of {cite:t}`riquelme2018` is built to punish overconfidence. The context is a random position in a disc of radius 1, and there are five arms. One is safe, and always pays 1.2. The other four pay 1, except
+# that each pays 50 in its own quarter of the disc's rim. So wherever an agent first looks, the safe arm is likely to be the best. Only by trying "worse" arms will it find the four large rewards.
 #
-# The rim starts at a radius of 0.7 in our easy version, and holds half of the contexts. In the hard one it starts at 0.95, and holds a tenth. Every agent plays 30 trials of each.
+# In the *easy wheel* the rim starts at a radius of 0.7, and holds half of the contexts. In the *hard wheel* it starts at 0.95, and holds a tenth. Every agent plays the same 30 trials of each, of 2,000 rounds.
+# A trial opens by playing each arm twice, and the networks train for 40 steps every 100 rounds. {numref}`fig-wheel-choices` shows what getting stuck looks like.
 
 # %% tags=["hide-input"]
-wheel = pd.concat(experiment("wheel", agent, list(RADII), WHEELS) for agent in AGENTS)
+ON_THE_WHEEL = dict.fromkeys([*OF_THE_LECTURE, *LAPLACES, "PBNN"])
+wheel = pd.concat(experiment("wheel", agent, list(RADII), WHEELS) for agent in ON_THE_WHEEL)
 wheel = wheel.set_index(["agent", "name", "trial"]).sort_index()
+easiest, hardest = list(RADII)[0], list(RADII)[-1]
 
-by_agent = wheel.groupby(["agent", "name"])
-hardest = list(RADII)[-1]
-ranked = by_agent["regret"].mean()[:, hardest].sort_values().index
-
-fig, axes = report.figure(1, len(RADII), height=4.2, sharey=True, squeeze=False)
-for ax, (name, radius) in zip(axes.flat, RADII.items(), strict=True):
-    for place, agent in enumerate(ranked):
-        trials = wheel["regret"][agent, name]
-        mean, _, high = report.confidence_interval(trials)
-        spread = place + np.linspace(-0.25, 0.25, len(trials))
-        ax.plot(trials, spread, ".", color=report.COLORS["10%"], alpha=0.35, markeredgewidth=0)
-        ax.errorbar(mean, place, xerr=high - mean, color="black", marker="o", markersize=3)
-    ax.set(title=f"rim from radius {radius}", xlim=(0, 135), xlabel="regret, % of uniform play's")
-axes[0, 0].set(yticks=range(len(ranked)), yticklabels=ranked, ylim=(len(ranked) - 0.5, -0.5))
-report.glue_figure("wheel-regret", fig)
-
-# %% [markdown]
-# ```{glue:figure} wheel-regret
-# :name: fig-wheel-regret
-# :alt: Two dot plots of regret, with a row for each of 16 agents. The linear agent is at the top with the lowest regret, then the neural linear one, the two drawing Laplace agents and Random 20%. The greedy and variational networks are lower down, with many trials near 120.
-#
-# Lower is better. Each blue dot is a trial, and black shows the mean with its 95% interval. The dots near 120 are trials that found no prize.
-# ```
-#
-# To see what lies behind those numbers, here is where four agents play each arm late in a trial.
-
-# %% tags=["hide-input"]
-easiest = next(iter(RADII))
-contexts = [game.contexts[-ROUNDS // 4 :] for game in problems(easiest, seed, WHEELS)]
+late, games = slice(-ROUNDS // 4, None), problems(easiest, seed, WHEELS)
+panels = {"Perfect play": (games[0], games[0].expected[late].argmax(1))}
+for agent in ["Greedy", "BBB", "fBNN", "Random 20%", "Laplace ensemble"]:
+    poor = wheel.loc[agent, easiest].sort_values("regret").iloc[3 * WHEELS // 4]
+    panels[agent] = games[poor.name], poor["last arms"]
 arm_colors = ListedColormap(["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#cccccc"])
-fig, axes = report.figure(1, 4, height=2.2)
-for ax, agent in zip(axes, ["Greedy", "fBNN", "Random 20%", "Laplace ensemble"], strict=True):
-    trials = wheel.loc[agent, easiest].sort_values("regret")
-    typical = trials.iloc[3 * len(trials) // 4]
-    ax.scatter(*contexts[typical.name].T, c=typical["last arms"], s=7, lw=0, cmap=arm_colors)
-    ax.collections[0].set_clim(0, 4)
+fig, axes = report.figure(2, 3, height=4.6)
+for ax, (title, (game, arms)) in zip(axes.flat, panels.items(), strict=True):
+    ax.scatter(*game.contexts[late].T, c=arms, s=14, lw=0, cmap=arm_colors, vmin=0, vmax=4)
     ax.add_patch(Circle((0, 0), RADII[easiest], fill=False, color="black", linewidth=0.6))
-    ax.set(title=agent, aspect=1, xticks=[], yticks=[], frame_on=False)
+    ax.set(title=title, aspect=1, xticks=[], yticks=[], frame_on=False)
 report.glue_figure("wheel-choices", fig)
 
 # %% [markdown]
 # ```{glue:figure} wheel-choices
 # :name: fig-wheel-choices
-# :alt: Four discs of points, coloured by the arm played. The greedy agent's is all grey. The other three have a different colour in each quarter of the rim, that of Random 20% with specks of the wrong colours.
+# :alt: Six discs of dots, coloured by the arm played. Perfect play has a different colour in each quarter of the rim, and grey inside. The greedy agent's disc is all grey. The Laplace ensemble's rim is like that of perfect play, and so is that of Random 20%, but with specks of the wrong colours.
 #
-# The last 500 rounds of the easy wheel, in a poor trial of each agent: its 23rd best of 30. The safe arm is grey. Perfect play has another colour in each quarter of the rim, and
-# grey inside, though a mistake there costs little.
+# The last 500 contexts of the easy wheel, coloured by the arm played; the safe arm is grey. Each agent is shown in a poor trial, at the upper quartile of its regret. A mistake inside the circle costs little.
 # ```
 
 # %% tags=["hide-input"]
-on_hardest = wheel.xs(hardest, level="name").groupby("agent")
-columns = {"regret": "regret, %", "exploration": "explores, % of rounds", "found": "prizes found"}
-cells = on_hardest[list(columns)].agg(report.mean_and_error, ".1f").loc[ranked]
-title = f"The wheel with its rim from radius {RADII[hardest]}, ± the standard error over trials"
-report.table(cells.rename(columns=columns).rename_axis(None), title=title)
+on_wheels = wheel["regret"].groupby(["agent", "name"]).mean().unstack()
+ranked = on_wheels.loc[OF_THE_LECTURE, hardest].sort_values().index
+fig, axes = report.figure(1, len(RADII), height=3.6, sharey=True, squeeze=False)
+for ax, name, title in zip(axes.flat, RADII, ["Easy wheel", "Hard wheel"], strict=False):
+    dot_plot(ax, {agent: wheel["regret"][agent, name] for agent in ranked})
+    ax.set(title=title, xlim=(0, 135), xlabel="relative regret, %")
+report.glue_figure("wheel-regret", fig)
+
+# %% [markdown]
+# ```{glue:figure} wheel-regret
+# :name: fig-wheel-regret
+# :alt: Two dot plots of regret, with a row for each of seven agents. The linear agent is at the top with the lowest regret, then the neural linear one, Random 20% and the Laplace ensemble. The greedy and variational networks are lower down, with many trials near 120.
+#
+# Lower is better. Each blue dot is a trial, and black shows the mean with its 95% confidence interval. The dots near 120 are trials that never found a large reward.
+# ```
+
+# %% [markdown] tags=["finding"]
+# **Here exploring pays** ({numref}`fig-wheel-regret`). On the hard wheel the greedy network has a relative regret of {glue:text}`wheel-greedy`, and the Laplace ensemble {glue:text}`wheel-laplace-ensemble`.
+# That gain comes from its draws: the same networks playing their mean have {glue:text}`wheel-laplace-no-draws`.
+#
+# **But it takes no Bayesian network.** *Random 20%* has {glue:text}`wheel-random-20`, which our trials cannot tell from the Laplace ensemble, though on the easy wheel the ensemble does beat it.
+# On the hard wheel the linear agent is the best of all, with {glue:text}`wheel-linear`. Its model is wrong, but to choose an arm it needs only a plane that tilts toward the right quarter.
+#
+# **The variational networks often get stuck.** On the hard wheel BBB has {glue:text}`wheel-bbb`, and the fBNN {glue:text}`wheel-fbnn`. So the fBNN does improve on greedy play, but both are worse than *Random 20%*.
+# They train only briefly here, and longer training may widen their posteriors. The {ref}`full results <wheel-results>` have the other agents.
+
+# %% [markdown]
+# (bandit-problems)=
+# ## The talk's problems
+#
+# The talk compares agents on six problems that are made from ordinary data sets. In a classification table, for example, the arms are the classes, and the right one pays 1.
+#
+# | Problem | Context size | Arms | Reward |
+# |---|---|---|---|
+# | `statlog` | 9 | 7 | 1 for a space shuttle's true state |
+# | `covertype` | 54 | 7 | 1 for the true type of forest |
+# | `adult` | 92 | 14 | 1 for a person's true occupation |
+# | `financial` | 21 | 8 | A portfolio's return |
+# | `jester` | 32 | 8 | A user's rating of the chosen joke |
+# | `mushroom` | 117 | 2 | 0 for abstaining; 5 for eating, or −35 half the time if it is poisonous |
+#
+# In the talk's table the fBNN's mean relative regret is {glue:text}`talk-bbb-six` percentage points below BBB's, and {glue:text}`talk-greedy-six` below the greedy network's. We test that **on the talk's own training schedule**: 100 steps
+# on batches of 512 every 50 rounds, for 2,000 rounds. An fBNN trial then takes minutes, so our experiment is smaller in other ways. It has three trials of each of the first four problems. It leaves out `mushroom`, which is by far the noisiest, and `jester`, of which we have only a stand-in.
+# Those are the two on which the talk's fBNN loses to the greedy network, so we compare with the talk's figures *for the same four*. Our `covertype` is a subset of the talk's ({ref}`all the differences <bandit-settings>`).
+#
+# The trials are *paired*: all agents meet the same contexts and rewards, so a lucky trial cancels from the difference between two agents.
+
+# %% tags=["hide-cell"]
+SOME = run.size(quick=["statlog"], full=["statlog", "covertype", "adult", "financial"])
+LONG_TRIALS, LONG = run.size(quick=(1, TINY), full=(3, SOURCE))
+DRAWS = {"samples": run.size(quick=10, full=100), "prior_steps": run.size(quick=1, full=10)}
 
 
-def on_the_wheel(statement, agent, rival):
-    gains = wheel["regret"][rival] - wheel["regret"][agent]
-    values = {f"a rim from radius {radius}": gains[name] for name, radius in RADII.items()}
-    options = {"measure": "regret saved, in points", "values": values, "above": 0, "spec": ".1f"}
-    return report.claim(run, "wheel", f"On the wheel bandit, {statement}", source="book", **options)
+def play_long(name, trials, method, options, seed):
+    trials, began = json.loads(trials), clock()
+    games = [bandits.problem(name, ROUNDS, seed=90_000 + trial) for trial in trials]
+    outcomes = bandits.play_trials(games, make(method, json.loads(options)), seed=seed)
+    return [
+        {
+            "trial": trial,
+            "regret": outcome.relative_regret,
+            "exploration": outcome.exploration,
+            "curve": outcome.regret.reshape(20, -1).sum(1).cumsum().astype(np.float32),
+            "seconds": (clock() - began) / len(trials),
+        }
+        for trial, outcome in zip(trials, outcomes, strict=True)
+    ]
 
 
+def long_experiment(label, method, options, batches):
+    """The trials of a batch are played side by side."""
+    agent = {"method": method, "options": json.dumps(options)}
+    grid = [
+        {"name": name, "trials": json.dumps(batch), **agent, "seed": batch[0]}
+        for batch in batches
+        for name in SOME
+    ]
+    return pb.runs.sweep(play_long, grid, name=f"long-{label}", timings=["seconds"])
+
+
+singly, together = [[t] for t in range(LONG_TRIALS)], [list(range(LONG_TRIALS))]
+REPEATS = run.size(quick=2, full=5)
+long = {
+    "fBNN": long_experiment("fbnn", "fbnn", LONG | DRAWS, singly),
+    "Greedy": long_experiment("greedy", "greedy", LONG, [REPEATS * together[0]]),
+    "BBB": long_experiment("bbb", "bbb", LONG, together),
+    "Linear": long_experiment("linear", "linear", {}, together),
+    "Neural linear": long_experiment("neural-linear", "neural linear", LONG, together),
+    "Laplace ensemble": long_experiment("laplace", "laplace", LONG, together),
+}
+long = pd.concat(long, names=["agent"]).reset_index("agent")
+by_problem = long.pivot_table("regret", ["agent", "trial"], "name")[SOME]
+of_some = by_problem.mean(axis=1)
+
+TALK = {
+    "fBNN": [21.38, 8.85, 47.16, 9.90, 75.55, 88.43],
+    "Greedy": [15.29, 11.38, 58.96, 10.46, 72.09, 95.29],
+    "BBB": [24.41, 25.67, 58.25, 37.69, 75.39, 95.07],
+    "Linear": [14.71, 19.24, 58.69, 10.69, 77.76, 95.00],
+    "Neural linear": [16.56, 13.96, 64.96, 18.57, 82.14, 96.87],
+    "GP": [20.75, 7.25, 48.37, 8.07, 76.99, 88.64],
+    "Dropout": [12.53, 12.01, 48.95, 14.64, 71.38, 90.62],
+    "Bootstrap": [18.05, 6.13, 53.63, 8.69, 74.71, 94.18],
+    "Parameter noise": [20.33, 13.27, 65.07, 17.63, 74.94, 95.90],
+    "Alpha": [61.00, 70.91, 97.63, 85.94, 87.80, 99.60],
+}
+TALK = pd.DataFrame(TALK, ["mushroom", "statlog", "covertype", "financial", "jester", "adult"]).T
+for agent in ("Greedy", "BBB"):
+    report.glue(f"talk-{agent.lower()}-six", (TALK.loc[agent] - TALK.loc["fBNN"]).mean(), ".0f")
+
+# %% tags=["hide-input"]
+means = by_problem.groupby("agent").mean()
+order = means.mean(axis=1).sort_values().index
+explores = long.groupby("agent")["exploration"].mean()
+cells = {
+    "ours": of_some.groupby("agent").agg(report.mean_and_error, ".1f"),
+    "talk's": TALK[SOME].mean(axis=1),
+    "mean rank": means.rank().mean(axis=1),
+    "explores, %": explores,
+}
+title = "Mean relative regret of four problems, in percent, ± the standard error over trials"
+report.table(
+    pd.DataFrame(cells).loc[order].astype(object).fillna("–").rename_axis(None), ".1f", title=title
+)
+
+# %% [markdown]
+# The *mean rank* is an agent's place among the six agents of this table, from 1 for the best, averaged over the problems. The last column is the share of exploring rounds.
+
+# %% tags=["hide-input"]
+leads = {agent: of_some[agent] - of_some["fBNN"] for agent in order.drop("fBNN")}
+talk_leads = (TALK[SOME] - TALK.loc["fBNN", SOME]).mean(axis=1)
+fig, ax = report.figure(height=3.1)
+dot_plot(ax, leads, talk_leads)
+ax.axvline(0, color="0.6", linewidth=0.8, zorder=0)
+ax.set_xlabel("the fBNN's lead, in percentage points")
+report.glue_figure("fbnn-leads", fig)
+
+# %% [markdown]
+# ```{glue:figure} fbnn-leads
+# :name: fig-fbnn-leads
+# :alt: A dot plot with a row for each of five rivals. All the mean leads are to the right of zero. The talk's lead lies on top of ours for the greedy network, and far to the right of ours for BBB.
+#
+# Each agent's relative regret less the fBNN's, on the mean of four problems. To the right of the line the fBNN is better.
+# ```
+
+# %% [markdown] tags=["finding"]
+# **The fBNN comes first, as the talk says** ({numref}`fig-fbnn-leads`). It leads the greedy network by {glue:text}`lead-greedy` ± {glue:text}`lead-greedy-error` percentage points (a 95% interval), where the talk has {glue:text}`talk-greedy-some`.
+# It clearly beats the linear and neural linear agents. Its lead over our Laplace ensemble is uncertain at {glue:text}`lead-laplace-ensemble` ± {glue:text}`lead-laplace-ensemble-error`, for about {glue:text}`fbnn-cost` times the computing time.
+#
+# **It leads BBB too, but by far less than published.** We measure {glue:text}`lead-bbb` ± {glue:text}`lead-bbb-error`, where the talk has {glue:text}`talk-bbb-some`. Our BBB is far better than the talk's. One difference is that ours shares the fBNN's learning rate,
+# and the authors' starts at a hundred times that.
+
+# %% tags=["hide-input"]
+over_greedy = by_problem.loc["Greedy"] - by_problem.loc["fBNN"]
+fig, ax = report.figure(height=3.1)
+dot_plot(ax, dict(over_greedy.items()), TALK.loc["Greedy"] - TALK.loc["fBNN"])
+ax.axvline(0, color="0.6", linewidth=0.8, zorder=0)
+ax.set_xlabel("the fBNN's lead over greedy, in percentage points")
+report.glue_figure("lead-by-problem", fig)
+
+# %% [markdown]
+# ```{glue:figure} lead-by-problem
+# :name: fig-lead-by-problem
+# :alt: A dot plot with a row for each of four problems. The lead is largest on covertype, about ten percentage points, both in our trials and in the talk.
+#
+# The greedy network's relative regret less the fBNN's, problem by problem.
+# ```
+
+# %% [markdown] tags=["finding"]
+# **Is that lead due to exploring?** It is largest on `covertype`, as in the talk ({numref}`fig-lead-by-problem`). But the fBNN explores in only {glue:text}`explores-fbnn`% of the rounds, and its prior and small starting weights also guard against overfitting.
+# The greedy network has no such guard: its regret on `covertype` is {glue:text}`covertype-long` here, and {glue:text}`covertype-short` in 60 other trials with *less* training, though those two means' intervals overlap. So part of the lead may be better prediction, and our runs do not separate the two.
+# Unlike on the wheel, greedy play is never far behind here, perhaps because varied contexts lead it to try every arm anyway {cite:p}`bastani2021`.
+#
+# The talk's lead of {glue:text}`talk-greedy-six` percentage points on all six problems stays **undecided at this size**. It would take about {glue:text}`trials-needed` paired trials of each to resolve it.
+# The full results have {ref}`each problem <long-bandit-results>`, and {ref}`all six with short training <short-bandit-results>`, where the fBNN does about as well as the talk's other leading agents.
+
+# %% [markdown]
+# ## What to use when
+#
+# - **Start with the linear agent.** It is exact, fast and has no network to train.
+# - **If its regret stays high,** as on `statlog` and `covertype`, try a network. `Neural("laplace")` is cheap, and with short training it beat a greedy network on both kinds of problem. `Neural("fbnn")` was the best on the talk's schedule, if you can afford it.
+# - **Always run the controls,** a greedy network and one that sometimes plays at random. If greedy play does well, the problem is no test of uncertainty.
+# - **Check that an agent explores.** `outcome.exploration` gives the share of such rounds. A posterior that never changes a decision is doing nothing.
+#
+# ## Exercises
+#
+# **1.** A greedy agent eats one poisonous mushroom early, and gets −35. What may happen next?
+#
+# ```{dropdown} Solution
+# It may abstain for ever. Abstaining teaches it nothing about eating, so its mistake is never corrected.
+# A few such trials among good ones give a large standard error.
+# ```
+#
+# **2.** What is the least relative regret that *Random 20%* can have, however well its network learns?
+#
+# ```{dropdown} Solution
+# In a fifth of the rounds it plays uniformly, so on average it has at least 20% of uniform play's regret. Thompson sampling has no such floor, because it
+# explores less as its posterior narrows.
+# ```
+#
+# **3.** Why is the relative regret on the wheel above 100 for an agent that always plays the safe arm?
+#
+# ```{dropdown} Solution
+# On the rim it always loses 48.8, where uniform play gets the large reward one time in five, and loses about 39. Inside the rim uniform play loses only 0.16. So the ratio is about
+# $48.8 / 39$, or 125%. That is the easy wheel. On the hard one the inside counts for more, and the ratio is 120%.
+# ```
+#
+# **4.** Can a greedy network be saved by exploring first? Train it on the easy wheel for 1,000 rounds, once with the usual opening of two plays an arm, and once with 20. What does the longer opening cost, and what would happen on the hard wheel?
+
+# %% tags=["solution"]
+trials, rounds, steps = run.size(quick=(2, 120, 2), full=(20, 1000, 40))
+wheels = [bandits.problem("wheel", rounds, radius=0.7, seed=seed + i) for i in range(trials)]
+agent = bandits.Neural("greedy", every=100, steps=steps, batch_size=64, lr=0.01)
+regret = {}
+for opening in (2, 20):
+    outcomes = bandits.play_trials(wheels, agent, opening=opening, seed=seed)
+    regret[opening] = np.mean([outcome.relative_regret for outcome in outcomes])
+    print(f"{opening} plays of each arm first: relative regret {regret[opening]:.0f}%")
+if run.gives_verdicts:
+    assert regret[20] < regret[2]
+
+# %% [markdown] tags=["solution"]
+# An arm's quarter of the rim holds an eighth of the contexts, so 20 plays find it with probability $1 - (7/8)^{20} \approx 0.93$. The opening takes a tenth of the rounds, and so costs about 10 percentage points.
+# On the hard wheel that quarter holds a fortieth, and 20 plays find it with probability 0.4. The right length depends on a problem that we do not know in advance. Thompson sampling needs no such setting, but it does need a posterior that is wide enough.
+
+# %% [markdown]
+# ## Further reading
+#
+# - {cite:t}`russo2018` is a tutorial on Thompson sampling.
+# - {cite:t}`riquelme2018` introduce these problems, and compare many more neural agents on them.
+# - {cite:t}`bastani2021` show that greedy play can be enough when the contexts are varied enough to do the exploring for it.
+# - {cite:t}`zhang2021` draw rewards from a linearised network, much as our Laplace agent does, and bound the regret.
+
+# %% [markdown] tags=["appendix"]
+# ## Full results
+#
+# (bandit-settings)=
+# ### Settings
+#
+# | | Short schedule | The talk's schedule |
+# |---|---|---|
+# | Training | 40 steps every 100 rounds | 100 steps every 50 rounds |
+# | Batch, and learning rate | 64 and 0.01 | 512 and 0.001 |
+# | The fBNN's draws in a step | 40 | 100 |
+# | Used for | The wheel, and all six problems | Four problems |
+#
+# The fBNN agent follows {cite:t}`sun2019`: weights that start with a std of 0.05, biases that are not random, a measurement set of the batch and ten random pairs, noise of std 0.01 in the KL, and the spectral estimator with a kernel width for each input.
+# Our runs differ from theirs in these ways.
+#
+# - Before each training, the prior's kernel takes 10 steps of Adam from a rate of 0.05. Theirs takes 100 smaller ones.
+# - All our networks use Adam at the fBNN's rate, and none clips its gradients. In the authors' script the rivals start at a rate of 0.1, and the fBNN at 0.001.
+# - Rewards are standardised, all arms together.
+# - `covertype` is drawn from a subset of its rows, and `jester` from a stand-in with other users and jokes. So their regrets are not comparable with the published ones.
+#
+# No agent has settings of its own for any problem. The Laplace ensemble was designed on these problems with the short schedule, and the others were not tuned at all, which favours it. The trials on the talk's schedule played no part in its design.
+# The `paper` profile, which has not been run, gives the short runs' agents the talk's schedule too, with 100 kernel steps and at least ten trials.
+#
+# The fBNN's prior learns a vector $e_a$ for each arm, so that arms with nearby vectors share what they learn {cite:p}`bonilla2007`. On the contexts it adds a moderately rough kernel (Matérn) to a linear one:
+#
+# $$
+# \begin{aligned}
+# &k\big((x, a), (x', a')\big) = e^{-|e_a - e_{a'}|^2} \\
+# &\quad \times \big(k_{\text{Matérn}}(x, x') + k_{\text{linear}}(x, x')\big).
+# \end{aligned}
+# $$ (multitask-kernel)
+#
+# The tables below have these further agents. The first five are in the talk's table, and follow {cite:t}`riquelme2018`.
+#
+# | Agent | What it draws in each round |
+# |---|---|
+# | GP | The rewards, from the exact posterior of the fBNN's prior, given at most 600 rounds |
+# | Dropout | A random four fifths of the hidden units {cite:p}`gal2016` |
+# | Bootstrap | One of three networks, each trained on a random 95% of the rounds {cite:p}`osband2016` |
+# | Parameter noise | Noise on all weights, sized to change the choice ever more rarely {cite:p}`plappert2018` |
+# | Alpha | As BBB, with $10 \log \E_q[p^{0.1}]$ for each row's $\E_q[\log p]$ {cite:p}`hernandezlobato2016` |
+# | PBNN | One of ten networks, and its Bayesian tenth, as in Part I |
+# | Laplace, no draws | Nothing: the Laplace ensemble plays its mean |
+# | Laplace, one network | The Laplace ensemble's draws, without the average |
+#
+# (wheel-results)=
+# ### The wheel
+
+# %% tags=["hide-input"]
+hard = wheel.xs(hardest, level="name").groupby("agent")
+cells = {
+    "easy": wheel.xs(easiest, level="name").groupby("agent")["regret"],
+    "hard": hard["regret"],
+    "hard: explores, %": hard["exploration"],
+    "hard: large rewards found, of 4": hard["found"],
+}
+cells = pd.DataFrame({name: by.agg(report.mean_and_error, ".1f") for name, by in cells.items()})
+title = "Relative regret on the wheels in percent, ± the standard error over trials"
+report.table(cells.loc[on_wheels[hardest].sort_values().index].rename_axis(None), title=title)
+
+# %% tags=["hide-cell"]
+UNIT = {"measure": "regret saved, in percentage points", "spec": ".1f"}
+verdicts, saved = {}, {}
 for agent, rival, statement in [
     ("Laplace ensemble", "Greedy", "a Laplace ensemble has less regret than a greedy network."),
     (
@@ -386,71 +656,101 @@ for agent, rival, statement in [
         "Random 20%",
         "a Laplace ensemble has less regret than a network that plays at random in 20% of rounds.",
     ),
+    ("Laplace ensemble", "Linear", "a Laplace ensemble has less regret than a linear agent."),
     ("PBNN", "Greedy", "a mean-field partial ensemble has less regret than a greedy network."),
     ("fBNN", "Greedy", "a functional BNN has less regret than a greedy network."),
 ]:
-    verdicts[agent, rival] = on_the_wheel(statement, agent, rival)
-
-# %% tags=["hide-cell"]
-hard = on_hardest[list(columns)].mean()
-for agent in (*LAPLACES, "Greedy", "Linear", "Random 20%"):
-    report.glue(
-        "wheel-" + "-".join(re.findall(r"\w+", agent.lower())), hard["regret"][agent], ".0f"
+    gains = saved[agent, rival] = wheel["regret"][rival] - wheel["regret"][agent]
+    values = {f"a rim from radius {radius}": gains[name] for name, radius in RADII.items()}
+    statement = f"On the wheel bandit, {statement}"
+    verdicts[agent, rival] = report.claim(
+        run, "wheel", statement, source="book", values=values, above=0, **UNIT
     )
-report.glue("found-laplace", hard["found"]["Laplace ensemble"], ".1f")
-report.glue("found-greedy", hard["found"]["Greedy"], ".1f")
-if run.profile == "full":
-    assert verdicts["Laplace ensemble", "Greedy"] == "holds"
-    for agent, rival in [
-        ("Laplace ensemble", "Random 20%"),
-        ("PBNN", "Greedy"),
-        ("fBNN", "Greedy"),
-    ]:
-        saved = wheel["regret"][rival, easiest] - wheel["regret"][agent, easiest]
-        assert report.confidence_interval(saved)[1] > 0
-    with_draws = ["Laplace ensemble", "Laplace, one network"]
-    assert ranked[0] == "Linear" and set(ranked[1:5]) == {
-        "Neural linear",
-        "Random 20%",
-        *with_draws,
-    }
-    for agent in with_draws:
-        saved = wheel["regret"]["Random 20%", hardest] - wheel["regret"][agent, hardest]
-        _, low, high = report.confidence_interval(saved)
-        assert low < 0 < high
-    assert hard["exploration"]["Laplace ensemble"] < hard["exploration"]["Laplace, one network"]
-    assert hard["regret"]["Laplace, no draws"] > hard["regret"]["Greedy"] - 10
-    both = by_agent["regret"].mean().unstack()
-    assert (both.loc[["BBB", "Alpha", "PBNN", "fBNN"]] > both.loc["Random 5%"]).all(axis=None)
 
-# %% [markdown] tags=["finding"]
-# **The Laplace ensemble beats the greedy network beyond doubt.** On the hard wheel it finds {glue:text}`found-laplace` of the four prizes on average, where the greedy network finds
-# {glue:text}`found-greedy`. Its regret is {glue:text}`wheel-laplace-ensemble`, against {glue:text}`wheel-greedy`. The gain comes from its draws: the same networks playing their mean have
-# {glue:text}`wheel-laplace-no-draws`. On the easy wheel it also explores to better effect than chance does. On the hard one *Random 20%* has {glue:text}`wheel-random-20`, and our trials cannot tell the two apart.
-#
-# **It is not the best agent, though.** The plain linear one has {glue:text}`wheel-linear`. Then come the neural linear agent, *Random 20%* and the two Laplace agents: a single network explores more than the
-# average of three, and has {glue:text}`wheel-laplace-one-network`. A few stuck trials decide these means, so thirty trials cannot rank them.
-#
-# **The variational networks explore too little, or in the wrong places.** The PBNN and the fBNN do improve on greedy play, clearly so on the easy wheel. But at both radii they, BBB and Alpha have more regret on average than playing at random in 5% of the rounds. In many trials they stay with the safe
-# arm for good, as the greedy network does. Our guess is that this is the narrow band of the last chapter. Longer training widened that band, so these agents may do better on the source's schedule.
+for agent, value in on_wheels[hardest].items():
+    report.glue("wheel-" + "-".join(re.findall(r"\w+", agent.lower())), value, ".0f")
+if run.profile == "full":
+    assert all(
+        report.confidence_interval(saved[agent, "Greedy"][hardest])[1] > 0
+        for agent in ("Laplace ensemble", "fBNN")
+    )
+    against_chance = saved["Laplace ensemble", "Random 20%"]
+    _, low, high = report.confidence_interval(against_chance[hardest])
+    assert low < 0 < high and report.confidence_interval(against_chance[easiest])[1] > 0
+    assert on_wheels[hardest].idxmin() == "Linear"
+    assert on_wheels[hardest]["Laplace, no draws"] > on_wheels[hardest]["Greedy"] - 10
+    for agent in ("BBB", "fBNN"):
+        behind = wheel["regret"][agent, hardest] - wheel["regret"]["Random 20%", hardest]
+        assert report.confidence_interval(behind)[1] > 0
 
 # %% [markdown]
-# (bandit-problems)=
-# ## The talk's six problems
+# (long-bandit-results)=
+# ### Four problems on the talk's schedule
 #
-# The talk's table uses six problems that are made from ordinary data sets. In a classification table, for example, the arms are the classes, and the right one pays 1.
+# The greedy network is cheap, so it plays each trial five times, from different starting weights. Its regret in a trial is their mean, which narrows the interval of the fBNN's lead over it.
+
+# %% tags=["hide-input"]
+cells = by_problem.groupby("agent").agg(report.mean_and_error, ".1f").loc[order]
+title = "Relative regret in percent, ± the standard error over trials"
+report.table(cells.rename_axis(index=None, columns=None), title=title)
+
+in_both = order.drop("Laplace ensemble")
+ranks = {
+    "our mean rank": means.loc[in_both].rank().mean(axis=1),
+    "the talk's": TALK.loc[in_both, SOME].rank().mean(axis=1),
+}
+cells = TALK.loc[in_both, SOME].assign(**ranks).rename_axis(None)
+title = "The talk's relative regret in percent, and the mean ranks among these five agents"
+report.table(cells, ".1f", title=title)
+
+# %% tags=["hide-cell"]
+for rival, in_words in {
+    "BBB": "Bayes by Backprop",
+    "Greedy": "a greedy network",
+    "Linear": "a linear agent",
+    "Neural linear": "a network with a Bayesian last layer",
+}.items():
+    verdicts[rival] = report.claim(
+        run,
+        "bandit-problems",
+        f"On bandit problems made from tables, a functional BNN has less regret than {in_words}.",
+        source="talk",
+        values={"four of the six problems, on the talk's training schedule": leads[rival]},
+        above=0,
+        **UNIT,
+    )
+report.claim(
+    run,
+    "bandit-problems",
+    "A functional BNN's lead over Bayes by Backprop on bandit problems is as large as published.",
+    source="talk",
+    values={"four of the six problems, on the talk's training schedule": leads["BBB"]},
+    above=round(talk_leads["BBB"], 1),
+    **UNIT,
+)
+laplace_lead = of_some["Greedy"] - of_some["Laplace ensemble"]
+for name, lead in leads.items():
+    name = "lead-" + name.lower().replace(" ", "-")
+    mean, low, high = report.confidence_interval(lead)
+    report.glue(name, mean, ".1f")
+    report.glue(f"{name}-error", high - mean, ".1f")
+for agent in ("Greedy", "BBB"):
+    report.glue(f"talk-{agent.lower()}-some", talk_leads[agent], ".1f")
+report.glue("explores-fbnn", explores["fBNN"], ".0f")
+if run.profile == "full":
+    assert order[0] == "fBNN" == means.rank().mean(axis=1).idxmin()
+    assert over_greedy.mean().idxmax() == "covertype"
+    _, low, high = report.confidence_interval(leads["Greedy"])
+    assert 0 < low < talk_leads["Greedy"] < high
+    assert report.confidence_interval(leads["BBB"])[2] < talk_leads["BBB"]
+    assert verdicts["Linear"] == verdicts["Neural linear"] == verdicts["BBB"] == "holds"
+    assert report.confidence_interval(leads["Laplace ensemble"])[1] < 0
+
+# %% [markdown]
+# (short-bandit-results)=
+# ### Six problems on the short schedule
 #
-# | Problem | Context | Arms | Reward |
-# |---|---|---|---|
-# | `mushroom` | 117 indicators | 2 | 0 for abstaining; 5 for eating, or −35 half the time if it is poisonous |
-# | `statlog` | 9 readings | 7 | 1 for a space shuttle's true state |
-# | `covertype` | 54 features | 7 | 1 for the true type of forest |
-# | `financial` | 21 stocks | 8 | A portfolio's return, with a little noise |
-# | `jester` | 32 ratings | 8 | The user's rating of the chosen joke |
-# | `adult` | 92 features | 14 | 1 for the true occupation |
-#
-# The greedy, linear and Laplace agents play 60 trials of each, and the others the first five. We drew `covertype` from a subset of its rows, and `jester` from a stand-in with other users and jokes, so
-# **those two are not comparable with the published figures**. A star marks a problem for which this run had fewer rows than the whole data set.
+# The greedy, linear and Laplace agents play 60 trials of each problem, and the others the first five. A star marks a problem for which this run had fewer rows than the whole data set.
 
 # %% tags=["hide-input"]
 OFTEN = ("Greedy", "Linear", *LAPLACES)
@@ -465,170 +765,131 @@ for name in run.size(quick=[], full=["covertype", "jester"]):
     print(f"{name}: {had:,} of {whole:,} rows")
     marks[name] = name + "*" * (had < whole)
 
-PUBLISHED = {
-    "GP": 41.7,
-    "Dropout": 41.7,
-    "fBNN": 41.9,
-    "Bootstrap": 42.6,
-    "Greedy": 43.9,
-    "Linear": 46.0,
-    "Parameter noise": 47.9,
-    "Neural linear": 48.8,
-    "BBB": 52.7,
-    "Alpha": 83.8,
-}
-
 everything = tables.pivot(index=["agent", "trial"], columns="name", values="regret")[SIX]
-regret = everything[everything.index.get_level_values("trial") < FEW]
-value = regret.mean(axis=1)
-order = value.groupby("agent").mean().sort_values().index
-cells = regret.groupby("agent").mean().rename(columns=marks).loc[order]
-title = "Regret in the first five trials, as a percentage of uniform play's (lower is better)"
+first = everything[everything.index.get_level_values("trial") < FEW]
+of_six = first.mean(axis=1)
+typical = of_six.groupby("agent").mean().sort_values()
+cells = first.groupby("agent").mean().rename(columns=marks).loc[typical.index]
+title = "Relative regret in the first five trials, in percent"
 report.table(cells.rename_axis(index=None, columns=None), ".1f", title=title)
 
-explores = tables[tables["trial"] < FEW].groupby("agent")["exploration"].mean()
 cells = {
-    "ours": value.groupby("agent").agg(report.mean_and_error, ".1f"),
-    "the talk's": pd.Series(PUBLISHED).map("{:.1f}".format),
-    "explores, % of rounds": explores,
+    "ours": of_six.groupby("agent").agg(report.mean_and_error, ".1f"),
+    "the talk's": TALK.mean(axis=1),
+    "mean rank": cells.rank().mean(axis=1),
+    "explores, %": tables[tables["trial"] < FEW].groupby("agent")["exploration"].mean(),
 }
-title = "The mean regret of the six problems, ± the standard error over trials"
-report.table(pd.DataFrame(cells).loc[order].fillna("–").rename_axis(None), ".1f", title=title)
+cells = pd.DataFrame(cells).loc[typical.index].astype(object).fillna("–").rename_axis(None)
+title = "The mean of the six problems, ± the standard error over those trials"
+report.table(cells, ".1f", title=title)
 
 # %% [markdown]
-# Are our problems really the source's? The linear agent has nothing to tune, so it should have the published regret wherever the data are the same.
+# The linear agent has nothing to tune, so it should have the published regret wherever the data are the same.
 
 # %% tags=["hide-input"]
-KNOWN = pd.Series({"mushroom": 14.71, "statlog": 19.24, "financial": 10.69}).filter(SIX)
+KNOWN = TALK.loc["Linear", ["mushroom", "statlog", "financial"]].filter(SIX)
 linear = everything.loc["Linear", KNOWN.index]
 cells = pd.DataFrame({"ours": linear.agg(report.mean_and_error), "the talk's": KNOWN})
-report.table(cells, title="The linear agent's regret in percent, ± the standard error over trials")
+report.table(
+    cells, title="The linear agent's relative regret in percent, ± the standard error over trials"
+)
 apart = KNOWN - linear.mean()
 report.glue("linear-apart", apart.max(), ".1f")
 if run.gives_verdicts:
     assert (apart.drop("mushroom").abs() < 1.5).all() and apart.idxmax() == "mushroom"
 
 # %% [markdown] tags=["finding"]
-# Two of them agree closely. On `mushroom` ours is {glue:text}`linear-apart` points lower. That may be chance, since its regret varies much between trials and the published figure is a mean of only ten, but
+# Two of them agree closely. On `mushroom` ours is {glue:text}`linear-apart` percentage points lower. That may be chance, since its regret varies much between trials, but
 # we cannot rule out a difference in the problem.
 
-# %% [markdown]
-# The talk's claims are about the mean of the six, so we compare agents by that, trial by trial. For the Laplace ensemble we have enough trials to look at each problem, and
-# to ask which of its parts does the work.
-
-# %% tags=["hide-input"]
-points = {"measure": "difference in regret, in points", "spec": ".1f"}
-verdicts["bbb"] = report.claim(
+# %% tags=["hide-cell"]
+report.claim(
     run,
     "bandit-problems",
-    "Over six bandit problems, a functional BNN has less regret than a variational network with a "
-    "prior on its weights.",
+    "On bandit problems made from tables, a functional BNN has less regret than a variational "
+    "network trained by an alpha-divergence.",
     source="talk",
-    values={
-        "against Bayes by Backprop": value["fBNN"] - value["BBB"],
-        "against its alpha-divergence variant": value["fBNN"] - value["Alpha"],
-    },
-    below=0,
-    **points,
+    values={"all six problems, with short training": of_six["Alpha"] - of_six["fBNN"]},
+    above=0,
+    **UNIT,
 )
-verdicts["best"] = report.claim(
+report.claim(
     run,
     "bandit-problems",
-    "Over six bandit problems, a functional BNN's regret is at most 3 points above that of the "
-    "talk's other leading agents.",
+    "Over all six of the talk's bandit problems, a functional BNN has less regret than a greedy "
+    "network.",
     source="talk",
-    values={f"against {a}": value["fBNN"] - value[a] for a in ("GP", "Dropout", "Bootstrap")},
-    below=3,
-    **points,
+    values={"short training": of_six["Greedy"] - of_six["fBNN"]},
+    above=0,
+    **UNIT,
 )
-changes = {}
+verdicts["leaders"] = report.claim(
+    run,
+    "bandit-problems",
+    "Over six bandit problems, with short training, a functional BNN's regret is at most 3 "
+    "percentage points above that of the talk's other leading agents.",
+    source="talk",
+    values={f"against {a}": of_six[a] - of_six["fBNN"] for a in ("GP", "Dropout", "Bootstrap")},
+    above=-3,
+    **UNIT,
+)
+gains = {}
 for rival, in_words in {
     "Greedy": "a greedy network",
     "Laplace, one network": "a single Laplace network",
     "Laplace, no draws": "the same networks playing their mean",
 }.items():
-    change = changes[rival] = everything.loc["Laplace ensemble"] - everything.loc[rival]
-    report.claim(
-        run,
-        "bandit-problems",
-        f"On bandit problems made from tables, a Laplace ensemble has less regret than {in_words}.",
-        source="book",
-        values={"the mean of the six": change.mean(axis=1)} | dict(change.items()),
-        below=0,
-        **points,
+    gain = gains[rival] = everything.loc[rival] - everything.loc["Laplace ensemble"]
+    values = {"the mean of the six": gain.mean(axis=1)} | dict(gain.items())
+    if rival == "Greedy":
+        values["the mean of four, on the talk's training schedule"] = laplace_lead
+    statement = (
+        f"On bandit problems made from tables, a Laplace ensemble has less regret than {in_words}."
     )
+    report.claim(run, "bandit-problems", statement, source="book", values=values, above=0, **UNIT)
 
-# %% tags=["hide-cell", "nbval-ignore-output"]
-typical = value.groupby("agent").mean()
 for agent in ("fBNN", "PBNN", "Greedy", "BBB"):
     report.glue(f"value-{agent}", typical[agent], ".1f")
-report.glue("explores-fbnn", explores["fBNN"], ".0f")
-report.glue("explores-bbb", explores["BBB"], ".0f")
-report.glue("laplace-gain", -changes["Greedy"].mean(axis=None), ".1f")
-report.glue("average-gain", -changes["Laplace, one network"].mean(axis=None), ".1f")
-by_draws = changes["Laplace, no draws"].mean()
-report.glue("draws-gain", -by_draws.mean(), ".1f")
-report.glue("draws-worst", by_draws.max(), ".1f")
-seconds = tables.groupby("agent")["seconds"].mean()
-report.glue("laplace-time", seconds["Laplace ensemble"] / seconds["Greedy"], ".1f")
-# Five times the steps, eight times the rows and 2.5 times the draws, in 60 trials.
-report.glue("fbnn-hours", 5 * 8 * 2.5 * 60 * seconds["fBNN"] / 3600, ".0f")
+overfitted = SOME[1 % len(SOME)]  # covertype, or in a quick run the only problem
+report.glue("covertype-long", means.loc["Greedy", overfitted], ".0f")
+report.glue("covertype-short", everything.loc["Greedy", overfitted].mean(), ".0f")
+report.glue("laplace-gain", gains["Greedy"].mean(axis=None), ".1f")
+report.glue("average-gain", gains["Laplace, one network"].mean(axis=None), ".1f")
+by_draws = gains["Laplace, no draws"].mean()
+report.glue("draws-gain", by_draws.mean(), ".1f")
+report.glue("draws-worst", -by_draws.min(), ".1f")
+
+# A paired t-test at the 5% level, with the spread of the comparison that has the most trials.
+counts, spread = np.arange(2, 200), gains["Greedy"].mean(axis=1).std()
+power = stats.nct.sf(stats.t.ppf(0.975, counts - 1), counts - 1, 2 * counts**0.5 / spread)
+needed = counts[np.argmax(power >= 0.8)]
+report.glue("trials-needed", needed)
+report.glue("paired-std", spread, ".1f")
 if run.profile == "full":
-    assert np.ptp(typical[["fBNN", "PBNN", "Greedy", "BBB"]]) < 2
-    assert abs(typical["fBNN"] - PUBLISHED["fBNN"]) < 3 and typical.idxmax() == "Alpha"
-    assert all(report.confidence_interval(each.mean(axis=1))[2] < 0 for each in changes.values())
-    assert (changes["Greedy"].mean() < 0).all()
-    assert set(by_draws.nsmallest(2).index) == {"mushroom", "financial"}
-    assert (by_draws[["covertype", "jester"]] > 0).all()
+    assert all(report.confidence_interval(gain.mean(axis=1))[1] > 0 for gain in gains.values())
+    assert (gains["Greedy"].mean() > 0).all() and gains["Greedy"].std().idxmax() == "mushroom"
+    briefly = report.confidence_interval(everything.loc["Greedy", "covertype"])
+    at_length = report.confidence_interval(by_problem.loc["Greedy", "covertype"])
+    assert briefly[0] < at_length[0] and briefly[2] > at_length[1]
+    assert verdicts["leaders"] == "holds"
+    assert set(by_draws.nlargest(2).index) == {"mushroom", "financial"}
+    assert (by_draws[["covertype", "jester"]] < 0).all()
+
+# %% tags=["hide-cell", "nbval-ignore-output"]
+seconds = long.groupby("agent")["seconds"].mean()
+report.glue("fbnn-cost", float(f"{seconds['fBNN'] / seconds['Laplace ensemble']:.1g}"), ".0f")
+report.glue("fbnn-hours", needed * 6 * seconds["fBNN"] / 3600, ".0f")
 
 # %% [markdown] tags=["finding"]
-# **The fBNN's regret is near the published one, but its lead is gone.** It has {glue:text}`value-fBNN`. Bayes by Backprop, eleven points behind it in the talk, has {glue:text}`value-BBB` here, the PBNN
-# {glue:text}`value-PBNN`, and the greedy network {glue:text}`value-Greedy`. The fBNN explores in only {glue:text}`explores-fbnn`% of the rounds, and Bayes by Backprop in {glue:text}`explores-bbb`%, so both are
-# close to greedy. The talk's own table has the greedy network only two points behind the fBNN. These problems say little about uncertainty.
+# With short training the fBNN has {glue:text}`value-fBNN`, BBB {glue:text}`value-BBB`, the PBNN {glue:text}`value-PBNN` and the greedy network {glue:text}`value-Greedy`. Five trials cannot show small differences.
 #
-# Why so little? A likely reason is that varied contexts lead even a greedy agent to try every arm {cite:p}`bastani2021`. We have not tested that.
+# Over all 60 trials, the Laplace ensemble's mean regret is below the greedy network's on each of the six problems, by {glue:text}`laplace-gain` percentage points on average. Three networks save {glue:text}`average-gain` on one.
+# The draws save {glue:text}`draws-gain` on playing the mean, nearly all of it on `mushroom` and `financial`. On `covertype` and `jester` they cost up to {glue:text}`draws-worst`.
 #
-# **The Laplace ensemble loses nothing to the greedy network.** Over all 60 trials, its mean regret is lower on each of the six problems, by {glue:text}`laplace-gain` points on average, for {glue:text}`laplace-time` times the computing time.
+# That paired difference from the greedy network has a std of {glue:text}`paired-std` between trials. At such a spread it takes {glue:text}`trials-needed` trials of all six problems to detect a lead of 2 four times in five.
+# On the talk's schedule that is about {glue:text}`fbnn-hours` CPU hours for the fBNN.
 #
-# **Much of that is due to the average, and exploring is not free everywhere.** Three networks save {glue:text}`average-gain` points on one Laplace network. The draws save {glue:text}`draws-gain` on playing the mean, nearly all of it on
-# `mushroom` and `financial`. On `covertype` and `jester` they cost up to {glue:text}`draws-worst`. That is the price of an agent which also finds the wheel's prizes.
-# The five trials of the table above are too few to show effects of this size, and some of its cells point the other way.
-#
-# Our Bayes by Backprop does much better than the talk's, and ours trains far less. To settle whether the fBNN's lead returns on the source's schedule takes the `paper` profile, which has never been run. Scaling our times by its
-# steps, rows and draws gives about {glue:text}`fbnn-hours` CPU hours for the fBNN's row alone.
-
-# %% [markdown]
-# ## Exercises
-#
-# **1.** A greedy agent eats one poisonous mushroom early, and gets −35. What may happen next?
-#
-# ```{dropdown} Solution
-# It may abstain for ever. Abstaining teaches it nothing about eating, so its mistake is never corrected.
-# A few such trials among good ones give a large standard error.
-# ```
-#
-# **2.** What is the least regret that *Random 20%* can have, however well its network learns?
-#
-# ```{dropdown} Solution
-# In a fifth of the rounds it plays uniformly, so on average it has at least 20% of uniform play's regret. Thompson sampling has no such floor, because it
-# explores less as its posterior narrows.
-# ```
-#
-# **3.** Why is the regret on the wheel above 100 for an agent that always plays the safe arm?
-#
-# ```{dropdown} Solution
-# On the rim it always loses 48.8, where uniform play finds the prize one time in five, and loses about 39. Inside the rim uniform play loses only 0.16. So the ratio is about
-# $48.8 / 39$, or 120 to 125%.
-# ```
-#
-# ## Further reading
-#
-# - {cite:t}`russo2018` is a tutorial on Thompson sampling.
-# - {cite:t}`riquelme2018` introduce these problems, and compare many more neural agents on them.
-# - {cite:t}`bastani2021` show that greedy play can be enough when the contexts are varied enough to do the exploring for it.
-# - {cite:t}`zhang2021` draw rewards from a linearised network, much as our Laplace agent does, and bound the regret.
-#
-# How this page was made:
+# ### How this page was made
 
 # %% tags=["hide-cell", "nbval-ignore-output"]
 report.provenance(run)
