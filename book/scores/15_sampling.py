@@ -51,6 +51,11 @@ verdicts = {}
 #
 # A path of a hundred steps then costs a hundred calls of the cheap estimate, and only one of the costly density. Here is one
 # transition for many chains at once. It differs from ordinary HMC only in that `force` is an argument.
+#
+# To check the plan's exactness we use a force that is plainly wrong: a spring that pulls toward $(1, 1)$. The target is the
+# banana of {ref}`chapter 13 <implicit-sampler>`, whose mean is $(0, 1/2)$. We start 4,000 chains from exact samples, so a correct sampler
+# must leave their mean where it is. Ours does, and so does the package's {func}`~pbnn_core.samplers.hmc`.
+# Without the Metropolis test, a single path drags the mean far away.
 
 
 # %%
@@ -77,13 +82,6 @@ def transition(log_prob, force, w):
     return torch.where(accept[:, None], ws[-1], w)
 
 
-# %% [markdown]
-# To check the plan's exactness we use a force that is plainly wrong: a spring that pulls toward $(1, 1)$. The target is the
-# banana of {ref}`chapter 13 <implicit-sampler>`, whose mean is $(0, 1/2)$. We start 4,000 chains from exact samples, so a correct sampler
-# must leave their mean where it is. Ours does, and so does the package's {func}`~pbnn_core.samplers.hmc`.
-# Without the Metropolis test, a single path drags the mean far away.
-
-# %%
 banana = pb.datasets.toy_density("banana")
 start, true_mean = banana.sample(4000, seed=seed), torch.tensor([0, 0.5])
 
@@ -105,6 +103,7 @@ for w in (ours, theirs):
 assert (untested[-1].mean(0) - true_mean).norm() > 1
 
 # %% [markdown]
+# (wrong-force)=
 # ### What a wrong force costs
 #
 # The true force conserves energy, so that nearly every proposal is accepted. With an estimate, the motion is $dw/dt = r$ and
@@ -203,7 +202,7 @@ on_curve = pb.runs.sweep(on_banana, {}, seeds=seeds, name="banana")
 bent = on_curve.pivot(index="seed", columns="force")["acceptance"]
 verdicts["banana"] = report.claim(
     run,
-    "gradient-free",
+    "wrong-force",
     "On a curved density in two dimensions, Hamiltonian Monte Carlo accepts more proposals with a "
     "kernel estimate of the score than with a fitted Gaussian's score.",
     source="book",
@@ -444,6 +443,7 @@ if run.gives_verdicts:
 # generates new data. That takes three ideas: a way to train a network as a score, a sampler that needs no Metropolis test, and a remedy
 # for what the score cannot see.
 #
+# (sliced-matching)=
 # ### Training a network
 #
 # A kernel estimator compares every sample with every other, which is too slow for a large data set. So let $s$ be a neural
@@ -478,6 +478,7 @@ report.numbers(sliced=sliced, exact=exact)
 assert_close(sliced, exact)
 
 # %% [markdown]
+# (langevin-dynamics)=
 # ### Sampling without a test
 #
 # With no density there is no Metropolis test, so we must keep the steps small enough to do without one. Take HMC with
@@ -501,6 +502,7 @@ report.numbers(formula=1 / (1 - alpha / 4), by_hand=x.var(), package=theirs.var(
 assert abs(x.var() - 1 / (1 - alpha / 4)) < 0.05 and abs(theirs.var() - x.var()) < 0.07
 
 # %% [markdown]
+# (annealing)=
 # ### What the score cannot see
 #
 # Suppose that the data have two distant modes, with 80% of the points in one. Near either mode the density is
@@ -555,6 +557,7 @@ report.numbers(least_squares=c, formula=-1 / (1 + tau**2))
 assert abs(c + 1 / (1 + tau**2)) < 0.005
 
 # %% [markdown]
+# (generated-samples)=
 # ### Two modes and a spiral
 #
 # We train a sliced network and a noise-conditional one ({class}`~pbnn_core.scores.NoiseConditional`) on 5,000 points. Each
@@ -624,7 +627,7 @@ shares = shares.groupby(["sampler", "seed"]).first().loc[["data", "Gaussian", "p
 gain = shares.loc["annealed"] - shares.loc["Gaussian"]
 verdicts["generative"] = report.claim(
     run,
-    "generative",
+    "generated-samples",
     "A network that is trained as a score generates samples that lie on two-dimensional data more "
     "often than a fitted Gaussian's do.",
     source="talk",

@@ -500,7 +500,7 @@ if run.profile == "full":
 # (95% interval {glue:text}`cubic-ssge-interval`). The fitted Gaussian reaches {glue:text}`cubic-gaussian` ({glue:text}`cubic-gaussian-interval`), so the estimator is only part of the cause. The rest lies with this
 # network or its training, and the authors' wider one may do better.
 #
-# It helps to make only the *last layer* random, so that $q$ is Gaussian, and to inject more noise. With a fitted Gaussian, {ref}`that version <mended-fbnn>` has a ratio of {glue:text}`last-layer` on the periodic example.
+# It helps to make only the *last layer* random, so that $q$ is Gaussian, and to inject more noise. With a fitted Gaussian, {ref}`that version <mended-fbnn>` has a ratio of {glue:text}`last-layer` on the periodic example. Its 90% intervals cover {glue:text}`covers-mended` of the months in {ref}`a forecast of CO₂ <functional-co2>`.
 
 # %% [markdown]
 # (implicit-priors)=
