@@ -34,10 +34,10 @@ def phrases():
     yield f"DisARM {glued(12, 'disarm-ratio')}."
     yield f"in {glued(14, 'map-wins')} of {glued(14, 'map-cases')} non-Gaussian cases"
     yield f"in {glued(14, 'map-ssge')} of all {glued(14, 'map-all')}"
-    yield f"ours has a regret of {glued(17, 'wheel-laplace-ensemble')} and"
-    yield f"a greedy one {glued(17, 'wheel-greedy')}."
-    yield f"partly random play has {glued(17, 'wheel-random-20')},"
-    yield f"linear model {glued(17, 'wheel-linear')}"
+    yield f"by {glued(17, 'lead-greedy')} ± {glued(17, 'lead-greedy-error')} percentage points"
+    yield f"regret is {glued(17, 'wheel-fbnn')}, greedy's {glued(17, 'wheel-greedy')},"
+    yield f"partly random play's {glued(17, 'wheel-random-20')} and"
+    yield f"a linear model's {glued(17, 'wheel-linear')}"
     yield "The regressor's 90% intervals can fail"  # a setting, and no result
     yield f"in the worst that we tried they cover {glued(7, 'gap-default-worst')}."
 
