@@ -330,3 +330,19 @@ def test_what_cannot_work_is_refused_before_any_training():
     ]:
         with pytest.raises((ValueError, RuntimeError, TypeError), match=message):
             attempt()
+
+
+@pytest.mark.parametrize("last", [torch.nn.Identity(), torch.nn.LogSoftmax(1)])
+def test_a_head_of_many_classes_has_the_curvature_of_a_pass_for_each(monkeypatch, last, float64):
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(*pb.mlp(3, 4, 20), last).eval()
+    x, y = torch.randn(30, 3), torch.arange(30) % 21
+    options = {"within": ["2.weight", "2.bias"], "count": 60, "members": 2, "inference": "laplace"}
+    likelihood, prior = pb.CategoricalLikelihood(ignore_index=20), pb.GaussianPrior(2.0)
+    model = pb.PartialBayes(network, likelihood=likelihood, prior=prior, seed=0, **options)
+    roots = []
+    for many in (20, 21):
+        monkeypatch.setattr("pbnn_core.models.posteriors.curvature._MANY_CLASSES", many)
+        model.condition(x, y, weights=torch.linspace(0, 2, 60).view(2, 30), progress=False)
+        roots.append(model.weight_posterior.deviations)
+    torch.testing.assert_close(*roots, rtol=1e-9, atol=1e-12)

@@ -28,19 +28,19 @@ class Calibration:
         """Each team's held-out log-likelihood a row, as it would be after calibration. Unlike the
         raw one, it goes on rising while the mean improves, even if the noise has shrunk too far."""
         outputs = held.outputs(model, 2 * model.weight_posterior.is_variational)
-        return Likeliest(model, held, list(map(Part.pick, held.parts, outputs))).scores
+        return Likeliest(model, held, outputs).scores
 
     def calibrate(self, model: Ensemble, held: HeldOut) -> None:
         """Before any Laplace posterior is found."""
-        modes, varies = held.outputs(model), model.weight_posterior.is_variational
-        found = _of_ensemble(model, held, modes, held.outputs(model, _DRAWS) if varies else modes)
+        draws = held.outputs(model, _DRAWS * model.weight_posterior.is_variational)
+        found = _of_ensemble(model, held, held.outputs(model, picked=False), draws)
         self._without_laplace = found.scores
         found.apply(model)
 
     def calibrate_with_laplace(self, model: Ensemble, held: HeldOut) -> None:
         """Rows like the training rows would often choose no posterior at all. So an inferred prior
         is narrowed only for as long as they are clearly the worse for it."""
-        modes, draws = held.outputs(model), held.outputs(model, _DRAWS)
+        modes, draws = held.outputs(model, picked=False), held.outputs(model, _DRAWS)
         widths = torch.ones(model.members).to(modes[0])
         for attempt in range(_MOST_SHRINKS + 1):
             found = _of_ensemble(model, held, modes, draws)
@@ -49,7 +49,8 @@ class Calibration:
                 break
             factors = torch.where(harms, _SHRINK**0.5, 1)[held.team].to(widths)
             by_member = factors.view(-1, *[1] * (modes[0].ndim - 2))
-            draws = [mode.lerp(own, by_member) for mode, own in zip(modes, draws, strict=True)]
+            pairs = zip(map(Part.pick, held.parts, modes), draws, strict=True)
+            draws = [mode.lerp(own, by_member) for mode, own in pairs]
             widths *= factors
         posterior: Any = model.weight_posterior
         posterior.deviations = posterior.deviations * widths[posterior.member, None]
@@ -63,10 +64,9 @@ def of(model: Ensemble) -> Calibration:
 def _of_ensemble(
     model: Ensemble, held: HeldOut, modes: list[Tensor], draws: list[Tensor]
 ) -> "Likeliest":
-    picked = list(map(Part.pick, held.parts, draws))
     if held.teams == 1 and model.members > 2:
-        picked = list(map(_with_disagreement, held.parts, picked, modes))
-    return Likeliest(model, held, picked)
+        draws = list(map(_with_disagreement, held.parts, draws, modes))
+    return Likeliest(model, held, draws)
 
 
 def _with_disagreement(part: Part, picked: Tensor, modes: Tensor) -> Tensor:

@@ -30,6 +30,8 @@ class Part:
     index: Tensor
     y: Tensor
     weights: Tensor
+    #: Whether ``x`` is one tensor of independent rows, so that a member may run on its own alone.
+    is_divisible: bool = False
 
     def pick(self, output: Tensor) -> Tensor:
         """From ``[samples, members, rows, ...]`` to ``[samples, members, R, ...]``."""
@@ -51,13 +53,18 @@ class HeldOut:
         return values.new_zeros(self.teams, *values.shape[1:]).index_add(0, self.team, values)
 
     @torch.no_grad()
-    def outputs(self, model: Ensemble, samples: int = 0) -> list[Tensor]:
-        """For each part, in eval mode. With no ``samples`` the weights are at their means."""
+    def outputs(self, model: Ensemble, samples: int = 0, *, picked: bool = True) -> list[Tensor]:
+        """For each part, in eval mode: of each member's held-out rows if ``picked``, or else of
+        all. With no ``samples`` the weights are at their means."""
         found, was_training = [], model.training
         for part in self.parts:
             stream = _random.generator(_random.derive(self.seed, "held out"), part.y.device)
-            how = {"use_means": not samples, "generator": stream, "per_member": part.per_member}
-            found.append(model.eval()(part.x, samples or 1, **how))
+            how = {"samples": samples or 1, "use_means": not samples, "generator": stream}
+            if picked and part.is_divisible:
+                found.append(model.eval()(part.x[part.index], per_member=True, **how))
+            else:
+                output = model.eval()(part.x, per_member=part.per_member, **how)
+                found.append(part.pick(output) if picked else output)
         model.train(was_training)
         return found
 
@@ -110,7 +117,9 @@ def _parts(data: TensorBatches, weights: Tensor) -> list[Part]:
         own = weights[:, rows]
         index = (own == 0).byte().argsort(dim=1, stable=True)[:, : own.count_nonzero(1).max()]
         y = y[members, index] if data.per_member else y[index]
-        parts.append(Part(x, data.per_member, index, y, own[members, index]))
+        is_table = isinstance(x, Tensor) and x.ndim == 2 and not inputs.is_sparse(x)
+        is_divisible = is_table and not (is_whole or data.per_member)
+        parts.append(Part(x, data.per_member, index, y, own[members, index], is_divisible))
     return parts
 
 

@@ -1,5 +1,8 @@
 """A rough Gaussian process on a few hundred rows, for a first look at the targets."""
 
+import functools
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -24,16 +27,21 @@ class Pilot:
         #: It can pass through a few rows of many inputs whatever their noise, and so cannot tell
         #: less noise than this share of the targets' std.
         self.resolution = _RESOLUTION * x.shape[1] ** 2 / len(x)
-        distances = torch.cdist(x, x).square() / x.shape[1]
+        self._x = x
+
+    @functools.cached_property
+    def _spectra(self) -> tuple[Tensor, Tensor]:
+        distances = torch.cdist(self._x, self._x).square() / self._x.shape[1]
         kernels = torch.stack([(-distances / (2 * width**2)).exp() for width in _WIDTHS])
-        self._values, self._vectors = torch.linalg.eigh(kernels)
+        return cast(tuple[Tensor, Tensor], torch.linalg.eigh(kernels))
 
     def fit(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """For each column of ``y``, ``[..., rows, columns]``: the log marginal likelihood, up to a
         constant, at the best amplitude, width and noise; and that noise over the column's std."""
         y, ratios = y - y.mean(-2, keepdim=True), torch.logspace(-6, 2, 17).to(y)[:, None]
-        variances = self._values.clamp_min(0)[:, None] + ratios  # [widths, ratios, rows]
-        squares = (self._vectors.mT @ y.unsqueeze(-3)).square()
+        values, vectors = self._spectra
+        variances = values.clamp_min(0)[:, None] + ratios  # [widths, ratios, rows]
+        squares = (vectors.mT @ y.unsqueeze(-3)).square()
         amplitudes = variances.reciprocal() @ squares / y.shape[-2]
         scores = -(y.shape[-2] * amplitudes.log() + variances.log().sum(2, keepdim=True)) / 2
         score, best = scores.flatten(-3, -2).max(-2, keepdim=True)

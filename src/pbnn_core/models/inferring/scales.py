@@ -1,6 +1,7 @@
 """Inferring the units of the inputs and of the targets, from each member's own rows."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,25 +31,26 @@ def infer(model: Ensemble, data: Batches) -> None:
     these data. A prior and a noise that are both given, or a prior on particular inputs, speak of
     the data as they are.
     """
-    layout, record = model.weight_layout, model.inferred
+    layout, record, pilots = model.weight_layout, model.inferred, list[Pilot]()
     if "centre" not in layout.units:  # an earlier fit's temperature is no unit
         layout.set_units({name: t for name, t in layout.units.items() if name != "unit"})
     if is_first := "was_trained" not in record:
         record["was_trained"] = pretrained.is_trained(model, data)
     if not (model.is_specified or isinstance(model.prior, SparseInputs) or record["was_trained"]):
         if is_first or "method" in record and not pretrained.beats_a_constant(model, data):
-            layout.set_units(_units(model, data))
+            layout.set_units(_units(model, data, pilots))
         name, options = record.get("likelihood", ("", {}))
         if name in ("Gaussian", "skewed"):
             choices.set_likelihood(
                 model, "skewed" if "bend" in layout.units else "Gaussian", options
             )
-    start_noise(model, data)
+    start_noise(model, data, pilots)
 
 
-def _units(model: Ensemble, data: Batches) -> dict[str, Tensor]:
+def _units(model: Ensemble, data: Batches, pilots: list[Pilot]) -> dict[str, Tensor]:
     """Units must not change which functions the network can be. So it must begin, or end, with a
-    linear layer; and without a bias there, nothing is subtracted."""
+    linear layer; and without a bias there, nothing is subtracted. Any pilots that it makes
+    are added to ``pilots``."""
     samples, (first, last) = data.samples_by_member(), data.ends
     units = _stacked([_of_inputs(x, first) for x, _ in samples]) if first else {}
     role, shape = model.likelihood.output_role if last else None, data.first_output.shape[3:]
@@ -64,7 +66,8 @@ def _units(model: Ensemble, data: Batches) -> dict[str, Tensor]:
         targets = [y.reshape(-1, outputs).double() for _, y in samples]
         found = [_standard(y, model, is_centred) for y in targets]
         if "likelihood" in model.unsaid and is_centred and len(shape) < 2:
-            bends = [_bends(x, y) for (x, _), y in zip(samples, targets, strict=True)]
+            pilots += [Pilot(x, y) for (x, _), y in zip(samples, targets, strict=True)]
+            bends = list(map(_bends, pilots, targets))
             if torch.stack(bends).isfinite().any():
                 found = [_skewed(y, own, model) for y, own in zip(targets, bends, strict=True)]
         units |= _stacked(found)
@@ -108,7 +111,7 @@ def _standard(y: Tensor, model: Ensemble, is_centred: bool = True) -> dict[str, 
     return {"centre": centre * is_centred, "unit": unit if is_centred else unit.hypot(centre)}
 
 
-def _bends(x: Any, y: Tensor) -> Tensor:
+def _bends(pilot: Pilot, y: Tensor) -> Tensor:
     """For each target, the bend with which the pilot explains asinh(y / bend) best; or infinity,
     if it is signed or gains too little.
 
@@ -119,7 +122,6 @@ def _bends(x: Any, y: Tensor) -> Tensor:
     if not may_bend.any():
         return torch.full_like(y[0], math.inf)
     bends = y.new_tensor([_STRAIGHT, *_BENDS])[:, None] * typical(y)
-    pilot = Pilot(x, y)
     scores, noise = pilot.fit(torch.asinh(pilot.y / bends[:, None]))
     scores -= torch.hypot(pilot.y, bends[:, None]).log().sum(1)
     gains = (scores - scores[0]).nan_to_num(0, 0, 0)
@@ -142,7 +144,7 @@ def _skewed(y: Tensor, bends: Tensor, model: Ensemble) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def start_noise(model: Ensemble, data: Batches) -> None:
+def start_noise(model: Ensemble, data: Batches, pilots: Sequence[Pilot] = ()) -> None:
     """Noise that is to be learned starts small, and in the targets' units."""
     likelihood: Any = model.likelihood
     if likelihood.output_role != "location" or likelihood.noise_parameter is None:
@@ -151,6 +153,8 @@ def start_noise(model: Ensemble, data: Batches) -> None:
     samples = data.samples_by_member()
     targets = [y.reshape(-1, outputs).double() for _, y in samples]
     stds = torch.stack([_standard(y, model)["unit"] for y in targets])
+    pilots = pilots or [Pilot(x, y) for (x, _), y in zip(samples, targets, strict=True)]
+    seen = [pilot.y for pilot in pilots]
     if "bend" in units:
         likelihood.typical.copy_(torch.stack([typical(y) for y in targets]))
         # Zeros are as good as rounded: to half of a small target.
@@ -162,7 +166,7 @@ def start_noise(model: Ensemble, data: Batches) -> None:
         likelihood.log_bend.copy_((units["bend"] / likelihood.typical).log().clamp_max(4))
         stds = units["unit"] * torch.hypot(units["bend"], likelihood.typical)
         bends = units["bend"].expand(len(targets), -1)
-        targets = [torch.asinh(y / bend) for y, bend in zip(targets, bends, strict=True)]
-    pilots = [Pilot(x, y) for (x, _), y in zip(samples, targets, strict=True)]
-    shares = torch.stack([(p.fit(p.y)[1] / 2).clamp_min(p.resolution) for p in pilots])
+        seen = [torch.asinh(y / bend) for y, bend in zip(seen, bends, strict=True)]
+    pairs = zip(pilots, seen, strict=True)
+    shares = torch.stack([(pilot.fit(y)[1] / 2).clamp_min(pilot.resolution) for pilot, y in pairs])
     likelihood.log_scale.copy_((shares.nan_to_num(1).clamp(*_FIRST_NOISE) * stds).log())

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from pbnn_core import _progress, _random
 from pbnn_core.models import likelihoods
-from pbnn_core.models._batched import inputs, jacobian
+from pbnn_core.models._batched import inputs, jacobian, taps
 from pbnn_core.models._batched.layout import Layout
 from pbnn_core.models.batches import Batch, Batches, TensorBatches
 from pbnn_core.models.ensemble import Ensemble
 from pbnn_core.models.likelihoods.base import ignored
 
-_SAMPLE_ROWS = 4000
+_SAMPLE_ROWS, _PART = 4000, 256  # parts spare memory, of which many classes need much
+_MANY_CLASSES = 20  # from here on, a last layer's curvature is found in closed form
 _FEW_CLASSES = 3  # with more, one random direction a row stands for their Fisher information
 
 
@@ -34,19 +35,59 @@ def summed(
     """Over some ``batches`` of ``data``, in float64."""
     layout = model.weight_layout
     totals = [layout.loc.new_zeros(k, k, dtype=torch.float64) for k in layout.counts]
+    if directions is None and (classes := _class_of_each_weight(model, data)):
+        _add_last_layer(totals, classes, model, batches)
+        return totals
     for parts in weighted_jacobians(model, layout, batches, data, progress, directions):
         for total, (J, FJ) in zip(totals, parts, strict=True):
             total.addmm_(J.T, FJ)
     return totals
 
 
+def _class_of_each_weight(model: Ensemble, data: Batches) -> list[Tensor]:
+    """By member, if there are many classes and each Bayesian weight moves the logit of one."""
+    layout, logits = model.weight_layout, data.first_output
+    is_plain = type(model.likelihood) is likelihoods.CategoricalLikelihood and not data.per_member
+    if not (is_plain and logits.ndim == 4 and logits.shape[3] >= _MANY_CLASSES):
+        return []
+    is_log_softmax = logits.logsumexp(3).abs().max() < 0.1  # in which a weight moves them all
+    if is_log_softmax or not (data.probe.is_independent and all(layout.counts)):
+        return []
+    head = taps.last_layer(model.batched_network, layout, data.some_rows(slice(3))[0])
+    places = jacobian.Jacobian(model.batched_network, layout).places
+    if not all(own.keys() <= set(head) for own in places):
+        return []
+    return [
+        torch.cat([at // layout.shapes[name][1:].numel() for name, at in own.items()])
+        for own in places
+    ]
+
+
+def _add_last_layer(
+    totals: list[Tensor], classes: list[Tensor], model: Ensemble, batches: Iterable[Batch]
+) -> None:
+    """With F = diag(p) - p p', and psi the input that each weight multiplies."""
+    of_rows = jacobian.Jacobian(model.batched_network, model.weight_layout)
+    for x, y, weights in batches:
+        inputs.check_finite(x)
+        counts = ~ignored(model.likelihood, y).view(1, -1) * (1 if weights is None else weights)
+        counts = counts.expand(model.members, -1)
+        for rows, output, gradients in of_rows(x, directions=lambda f: [torch.ones_like(f)]):
+            features = gradients[:, 0].double().split(model.bayesian_counts, 1)
+            for member, (psi, own) in enumerate(zip(features, classes, strict=True)):
+                p_psi = output[0, member].double().softmax(1)[:, own] * psi
+                counted = p_psi.T * counts[member, rows]
+                totals[member] += (own[:, None] == own) * (counted @ psi) - counted @ p_psi
+
+
 def estimated(model: Ensemble, data: Batches, seed: int) -> list[Tensor]:
     """From a sample of the rows. A likelihood may name the ``directions`` that it cares for."""
-    directions = getattr(model.likelihood, "directions", None)
+    directions, size = getattr(model.likelihood, "directions", None), None
     if data.has_one_label and data.first_output.shape[3] > _FEW_CLASSES:
         stream = _random.generator(seed, model.weight_layout.loc.device)
         directions = functools.partial(random_direction, generator=stream)
-    batches, factor = sample(data, seed)
+        size = _PART if data.first_output.shape[3] >= _MANY_CLASSES else None
+    batches, factor = sample(data, seed, size)
     return [total.mul_(factor) for total in summed(model, batches, data, False, directions)]
 
 
