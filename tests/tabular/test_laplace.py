@@ -30,4 +30,15 @@ def test_the_posterior_widens_a_gap_and_not_the_data():
 def test_a_wide_table_does_not_get_a_huge_covariance():
     X = np.random.default_rng(0).normal(size=(10, 200))
     model = pb.PBNNRegressor(fraction=1, members=1, steps=1).fit(X, X[:, 0])
-    assert model.model_.bayesian_counts == (1000,)
+    assert model.model_.bayesian_counts == (400,)
+
+
+@pytest.mark.parametrize("samples", [1, 4, 5])
+def test_many_classes_get_the_same_draws_without_a_pass_for_each(monkeypatch, samples):
+    X = np.random.default_rng(0).normal(size=(60, 3))
+    model = pb.PBNNClassifier(**SMALL | {"steps": 5}, samples=samples).fit(X, np.arange(60) % 20)
+    with torch.inference_mode():
+        by_draw = model.predict_distribution(X).sample(9, noise=False, seed=0)
+    monkeypatch.setattr("pbnn_core.tabular._prediction._MANY_CLASSES", 21)
+    by_class = model.predict_distribution(X).sample(9, noise=False, seed=0)
+    torch.testing.assert_close(by_draw, by_class, rtol=1e-9, atol=0)

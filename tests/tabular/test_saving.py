@@ -24,7 +24,7 @@ def fit(name):
 
 @pytest.mark.parametrize("name", TARGETS)
 @pytest.mark.parametrize(
-    ("version", "inference"), [(1, "mean_field"), (3, "laplace"), (4, "laplace"), (5, "laplace")]
+    ("version", "inference"), [(1, "mean_field"), *((n, "laplace") for n in (3, 4, 5, 6))]
 )
 def test_a_file_of_each_version_opens_whole(name, version, inference):
     model = pb.load(FORMATS / f"{name}_v{version}.safetensors")
@@ -49,6 +49,15 @@ def test_a_model_trained_in_double_precision_is_not_rounded_by_its_file(tmp_path
     model = fit("regressor")
     model.save(tmp_path / "model")
     np.testing.assert_allclose(pb.load(tmp_path / "model").predict(X), model.predict(X), rtol=1e-12)
+
+
+def test_a_default_model_of_a_wide_table_is_saved_whole_in_under_5_megabytes(tmp_path):
+    wide = np.random.default_rng(0).normal(size=(40, 500))
+    model = pb.PBNNClassifier(steps=1, random_state=0).fit(wide, np.arange(40) % 2)
+    model.save(tmp_path / "model")
+    assert (tmp_path / "model").stat().st_size < 5e6
+    loaded = pb.load(tmp_path / "model").model_.state_dict()
+    torch.testing.assert_close(loaded, model.model_.state_dict(), rtol=1e-7, atol=0)
 
 
 def test_a_new_process_gives_the_same_predictions(tmp_path):

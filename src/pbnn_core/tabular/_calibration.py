@@ -18,6 +18,7 @@ from pbnn_core.tabular._mixture import Mixture, MixtureNoise, calibrated, scale_
 from pbnn_core.tabular._prediction import outputs
 
 _LEVELS = (0.8, 0.85, 0.9, 0.95)  # the intervals whose coverage is matched
+_GRID = list(product((0.8, 1, 1.4, 2), (0, 0.4, 1)))  # stretches, and floors in median errors
 _MEDIAN_ERROR = 0.6745  # of a standard Gaussian
 _CONTINUOUS = 0.02  # stds; half the smallest step of a target that is no grade
 _UNSEEN = 2  # members differ about this much more, in variance, on rows that none has seen
@@ -50,12 +51,8 @@ class CalibratedMixture(MixtureNoise, Calibration):
     def score(self, model: Ensemble, held: HeldOut) -> Tensor:
         """The best of a coarse grid. Unlike the raw log-likelihood, it goes on rising while the
         mean improves, even if the noise has shrunk to the errors on the training rows."""
-        grid = list(product((0.8, 1, 1.4, 2), (0, 0.4, 1)))
-        total = sum(
-            max(t.score(self.df, (stretch, floor * t.median_error, 1)) for stretch, floor in grid)
-            for t in self._targets(model, held, 2, with_laplace=False)
-        )
-        return total / held.rows
+        targets = self._targets(model, held, 2, with_laplace=False)
+        return sum(target.best_on_a_grid(self.df) for target in targets) / held.rows
 
     def calibrate_with_laplace(self, model: Ensemble, held: HeldOut) -> None:
         self.calibrate(model, held, with_laplace=True)
@@ -156,6 +153,13 @@ class _Target:
     def score(self, df: float, settings: Any, counted: Tensor | int = 1) -> float:
         log_prob = self.mixture(df, settings).log_prob(self.y).logsumexp(DRAWS)
         return float(counted * log_prob @ self.weights)
+
+    def best_on_a_grid(self, df: float) -> float:
+        """The grid takes the members' axis, which is free here."""
+        stretch, floor = np.transpose(_GRID)[..., None, None]
+        noise = MixtureNoise([self.least], df, stretch, floor * self.median_error, flat=True)
+        log_prob = noise.distribution(self.output.float()).log_prob(self.y).logsumexp(0)
+        return float((log_prob.double() @ self.weights).max())
 
     def most_likely(self, df: float) -> tuple[float, np.ndarray]:
         floor = 0 if self.is_atom.any() else 0.3 * self.median_error

@@ -29,7 +29,7 @@ class PBNNRegressor(RegressorMixin, Estimator):
 
     Args:
         fraction: The share of each network's weights that is Bayesian. A Laplace posterior takes
-            1,000 weights of a network at most.
+            400 weights of a network at most.
         inference: Their posterior: ``"laplace"``, or ``"mean_field"`` as in the paper. ``"mcmc"``
             samples all weights instead, with a chain a member, and holds no rows out. It is
             slower, and ignores ``fraction``, ``prior_std``, ``lr`` and ``batch_size``.
@@ -39,8 +39,9 @@ class PBNNRegressor(RegressorMixin, Estimator):
             5,000 rows and ``hidden`` is left as it is, and otherwise none.
         prior_std: The std of the Gaussian prior. The points get it too, as weight decay.
         steps: The most training steps; training stops sooner once the held-out rows no longer
-            gain. By default about 40 times the root of the number of rows, between 200 and 10,000.
-        lr: Scales the learning rate, which starts at three times this and falls on a cosine.
+            gain. By default 28 to 40 times the root of the number of rows, within 200 to 10,000.
+            A regressor that is given 200 or more trains at a lower rate, and waits for small gains.
+        lr: Scales the learning rate, which starts at 3 to 4.5 times this and falls on a cosine.
         batch_size: By default 128, or 256 from 5,000 rows.
         samples: Weight draws of each member in a prediction. A Laplace regressor needs them only
             for joint draws.
@@ -121,7 +122,8 @@ class PBNNClassifier(ClassifierMixin, Estimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each of ``classes_``: ``[n, classes]``."""
-        return self.predict_distribution(X).mean.cpu().numpy()
+        pred = self.predict_distribution(X)  # whose own mean would compute the stds too
+        return pred.map_blocks(lambda logits: [logits.softmax(-1).mean((0, 1))])[0].cpu().numpy()
 
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest label of each row."""

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from sklearn.utils import gen_batches
 from torch import Tensor
+from torch.autograd.functional import jvp
 from torch.nn.functional import pad
 
 from pbnn_core import _random
@@ -26,8 +27,8 @@ from pbnn_core.tabular._targets import TargetNoise
 
 Network = Callable[[Tensor], Tensor]
 
-_BLOCK = 2**15  # outputs of one network
 _ROWS_A_RUN = 256  # so that activations stay in the cache, and a Jacobian needs no new pages
+_MANY_CLASSES = 20  # from here on, a pass a draw is cheaper than a pass a class
 _HALF_TRUSTED = 3  # the novelty at which class probabilities are half a guess
 # These were chosen on gap splits of 16 tables, none of them a gap split of the book's.
 GAP_FACTOR = 4
@@ -46,6 +47,8 @@ def outputs(model: Ensemble, x: Tensor, samples: int, seed: int) -> Tensor:
 
 class Prediction:
     """A fitted model on some rows. ``laplace`` says whether to use that posterior, if it has it."""
+
+    block = 2**15  # outputs of one network
 
     def __init__(self, model: Any, learned: dict[str, Any], samples: int, laplace: bool) -> None:
         self.model, self.learned, self.like = model, learned, model.weight_layout.loc
@@ -88,7 +91,7 @@ class Prediction:
         or blanks; and their novelty."""
         is_text = np.array([spec["kind"] == "text" for spec in self.learned["columns"]])
         is_unknown = (novelty > 0) & (is_text | np.isnan(cells))
-        size = max(_BLOCK // max(self.learned["outputs"], 8), 1)
+        size = max(self.block // max(self.learned["outputs"], 8), 1)
         return lambda: (
             function(cells[rows], is_unknown[rows], novelty[rows])
             for rows in gen_batches(len(cells), size)
@@ -96,16 +99,31 @@ class Prediction:
 
 
 class Classes(Prediction):
+    block = 2**13  # each has an output for every draw
+
     def predictive(self, cells: np.ndarray, novelty: np.ndarray) -> Predictive:
         return Predictive(self.blocks(self.hedged, cells, novelty), CategoricalLikelihood())
 
     def logits(self, x: Tensor) -> Tensor:
         logits = self.outputs(x)
-        if self.laplace:  # only the logits' differences matter
-            each = torch.eye(logits.shape[-1]).to(logits)
-            found = self.changes(x, lambda _: each[1:] - each[0])
-            logits = logits + math.sqrt(self.calibration["doubt"]) * pad(found, (1, 0))
-        return logits / self.calibration["temperature"]
+        if self.laplace:
+            by = self.by_draw if logits.shape[-1] >= _MANY_CLASSES else self.by_class
+            logits = logits.add(by(x), alpha=math.sqrt(self.calibration["doubt"]))
+        return logits.div_(self.calibration["temperature"])
+
+    def by_class(self, x: Tensor) -> Tensor:
+        """The changes of the linearised logits. Only their differences matter."""
+        each = torch.eye(self.learned["outputs"]).to(x)
+        return pad(self.changes(x, lambda _: each[1:] - each[0]), (1, 0))
+
+    @torch.inference_mode(False)
+    def by_draw(self, x: Tensor) -> Tensor:
+        """The same, as the logits' derivatives along the deviations."""
+        layout, pairs = self.model.weight_layout.detached(), (self.samples + 1) // 2
+        at = functools.partial(self.model.batched_network, layout, x=x.clone(), training=False)
+        modes = layout.bayesian_means().repeat(pairs, 1)
+        half: Any = jvp(at, modes, self.deviations[:pairs].clone())[1]
+        return torch.cat([half, -half])[: self.samples]
 
     def hedged(self, cells: np.ndarray, is_unknown: np.ndarray, novelty: np.ndarray) -> Tensor:
         """An unknown cell is averaged over its stand-ins, and a far one mixes in the base rates.

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +17,15 @@ from pbnn_core._files import write_atomically
 from pbnn_core.tabular._encoding import STAND_INS
 from pbnn_core.tabular._targets import EXTREME
 
-_FORMAT, _VERSIONS = "pbnn_core estimator", ["1", "2", "3", "4", "5"]
+_FORMAT, _VERSIONS = "pbnn_core estimator", ["1", "2", "3", "4", "5", "6"]
+_PLACES = "places of "
 
 
 def write(path: str | os.PathLike[str], description: Any, state: dict[str, Tensor]) -> None:
-    text = json.dumps(description, default=_plain)
-    tensors = {name: _packed(tensor) for name, tensor in state.items()}
+    tensors = dict(part for name, tensor in state.items() for part in _packed(name, tensor))
+    text = json.dumps(
+        description | {"shapes": {n: t.shape for n, t in state.items()}}, default=_plain
+    )
     metadata = {"format": _FORMAT, "version": _VERSIONS[-1], "description": text}
     metadata["sha256"] = _checksum(text, tensors)
     write_atomically(path, safetensors.torch.save(tensors, metadata))
@@ -46,8 +51,10 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor
     if metadata.get("sha256") != _checksum(metadata.get("description", ""), tensors):
         raise ValueError(f"{path} is damaged: its content does not match its checksum")
     description = json.loads(metadata["description"])
-    if version != _VERSIONS[-1]:
+    if int(version) < 5:
         _migrate(description["settings"], description["learned"])
+    if shapes := description.get("shapes"):  # from version 6 on
+        tensors = {name: _unpacked(name, shape, tensors) for name, shape in shapes.items()}
     return description, tensors
 
 
@@ -99,8 +106,20 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"cannot save {value!r}: settings and labels must be numbers or text")
 
 
-def _packed(tensor: Tensor) -> Tensor:
-    """In single precision where that loses nothing."""
+def _packed(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """In single precision where that loses nothing. Where many entries are 0, as in a triangular
+    root or a mask, it keeps the others, and a bit for each place."""
     tensor = tensor.cpu().contiguous().clone()
-    is_single = tensor.dtype == torch.float64 and (tensor.float() == tensor).all()
-    return tensor.float() if is_single else tensor
+    if tensor.dtype == torch.float64 and (tensor.float() == tensor).all():
+        tensor = tensor.float()
+    if (is_kept := tensor != 0).sum() < 0.75 * tensor.numel():
+        yield _PLACES + name, torch.from_numpy(np.packbits(is_kept.numpy()))
+        tensor = tensor[is_kept]
+    yield name, tensor
+
+
+def _unpacked(name: str, shape: list[int], tensors: dict[str, Tensor]) -> Tensor:
+    if (places := tensors.get(_PLACES + name)) is None:
+        return tensors[name]
+    is_kept = torch.from_numpy(np.unpackbits(places.numpy())[: math.prod(shape)]).bool()
+    return tensors[name].new_zeros(len(is_kept)).masked_scatter(is_kept, tensors[name]).view(shape)

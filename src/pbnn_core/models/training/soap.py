@@ -54,7 +54,7 @@ class Soap:
             unit = covariance.double() / (covariance.amax((1, 2), keepdim=True) + 1e-30)
             # An uneven ridge settles the axes along which no gradient has pointed. Rounding
             # errors would choose them otherwise.
-            ridge = torch.linspace(_RIDGE, 2 * _RIDGE, unit.shape[1]).to(unit).diag()
+            ridge = torch.linspace(_RIDGE, 2 * _RIDGE, unit.shape[1], device=unit.device).diag()
             axes = torch.linalg.eigh(unit.nan_to_num(0, 0, 0) + ridge).eigenvectors.to(covariance)
             changes[side] = self.axes[side].mT @ axes
             self.axes[side].copy_(axes)
