@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
 import pbnn_core as pb
-from benchmarks.record import judged, one_core, record
+from benchmarks.record import headline, judged, one_core, record
 
 MEMBERS, NOISE_STD, PRIOR_STD = 10, 0.3, 1.0
 
@@ -84,6 +84,7 @@ def row(name: str) -> dict[str, str]:
     peer, expected = fastest(lambda: theirs(networks, subsets, x, y))
     if (gap := (std / expected - 1).abs().max()) > 0.01:
         sys.exit(f"error: on {name} the stds differ from laplace-torch's by {gap:.1%}")
+    headline(f"A Laplace posterior of ten networks, {len(x):,} rows", "laplace-torch", peer / own)
     return {
         "Data": f"`{name}`, {len(x):,} rows",
         "Largest relative gap in a std": f"{gap:.0e}",

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchmarks.record import judged, one_core, record
+from benchmarks.record import headline, judged, one_core, record
 from pbnn_core.datasets import read_table
 
 SIZE = 10_000_000
@@ -55,7 +55,7 @@ def seconds(read: Callable[[], object]) -> float:
 
 def main() -> int:
     one_core()
-    rows = []
+    rows, ratios = [], []
     for name, (table, options) in tables().items():
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "table.csv")
@@ -65,6 +65,8 @@ def main() -> int:
             ours, theirs = np.min([list(map(seconds, readers)) for _ in range(3)], 0)
         row = {"File": name, "read_table": f"{ours:.2f} s", "pandas": f"{theirs:.2f} s"}
         rows.append(row | {"Ratio": judged(ours / theirs, ".1f", most=5)})
+        ratios.append(theirs / ours)
+    headline("Read a CSV file of 10 MB", "pandas, told the layout", np.median(ratios))
     return record("reading", rows, "pandas")
 
 
