@@ -81,7 +81,9 @@ def render(notebook: notebooks.Notebook, title: str, is_classification: bool) ->
         )
 
     for cell in notebook.cells:
-        if cell.cell_type == "markdown" and not left_out & set(notebooks.tags(cell)):
+        if left_out & set(notebooks.tags(cell)):
+            continue
+        if cell.cell_type == "markdown":
             parts.append(markdown.render(_FIGURE.sub(figure, cell.source)))
         for output in cell.get("outputs", []):
             data = output.get("data", {})

@@ -1,19 +1,16 @@
 # %% [markdown]
 # # Real data
 #
-# Is partial Bayes any use beyond a toy curve? So far we have mostly fitted functions of one input, whose truth we
-# knew. {cite:t}`friedman_maz` list what they left untried: many inputs, many outputs, sequences and other priors.
-# This chapter tries each, and images too.
+# So far we mostly knew the noise, and chose the prior. A real table tells us neither. Where should they come from? And once
+# they are right, what do Bayesian weights add?
 #
-# A good score on real data is easy to misread, because a working model has many ingredients, and the one in its name
-# need not be the one that matters. So we judge Bayesian weights against a *control*: plain networks,
-# trained in the same way. Averaging several of those, each from its own random start, is called a *deep ensemble*
-# {cite:p}`lakshminarayanan2017`, and it is hard to beat.
+# The noise must never be read from the errors on the training rows, which are too small. Either hold some rows out, or
+# treat the noise and the prior as unknowns, like the weights. We work through both ways, build a model for tables, and
+# test it against a *control*: the same networks with no Bayesian weights.
 
 # %% [markdown] tags=["finding"]
-# On standard tables our regressor does beat well-known published methods. But the control shows that the credit goes
-# to a careful recipe, and not to the Bayesian weights. Those help a little where the data have a gap and a plain
-# ensemble is too sure of itself. A rule of thumb helps more.
+# On new rows that are like the old ones, the control does just as well. Bayesian weights help a little where the data
+# have a gap, and a rule of thumb helps more, though on average no more than widening every interval would.
 
 # %% tags=["parameters", "hide-cell"]
 profile = "full"
@@ -42,187 +39,323 @@ def summarise(frame, by, spec=".2f"):
 
 
 def regressor(seed, **settings):
-    small = run.size(quick={"steps": 10, "hidden": (8,)}, full={})
+    small = run.size(quick={"steps": 10, "hidden": (4,), "members": 3}, full={})
     return pb.PBNNRegressor(**small, **settings, device=str(run.device), random_state=seed)
 
 
+def scores(pred, y):
+    return {
+        "log-likelihood": metrics.log_likelihood(pred, y),
+        "RMSE": metrics.rmse(pred, y),
+        "coverage": metrics.coverage(pred, y, 0.9),
+        "half coverage": metrics.coverage(pred, y, 0.5),
+    }
+
+
+def by_table(results, score, how="mean"):
+    frame = results.pivot_table(score, "name", "model", how, sort=False)
+    return frame.rename_axis(index=None, columns=None)
+
+
 # %% [markdown]
-# ## How to judge a prediction
+# (inferring-noise)=
+# ## Inferring the noise
 #
-# Real data have no true function to compare with. All we can do is to keep some rows back from training, the *test
-# rows*, and see how well the model predicts them. For each, the model gives a *predictive distribution*
-# $p(y \mid x)$, with the distribution function $F$. We score it in the three ways of
-# {ref}`chapter 3 <concrete>`, which now deserve a closer look.
+# Our running example is a linear model, so {eq}`exact-posterior` gives its posterior exactly. It has $N = 30$ points,
+# with noise of std $\sigma_y = 0.3$. Its features are 40 narrow bumps along $x$, so like a network it has more weights than
+# points. The prior's std $\sigma_0$ decides how closely it may follow them.
+
+# %% tags=["hide-input"]
+torch.manual_seed(0)  # the running example is the same whatever the seed
+noise_std, centres = 0.3, torch.linspace(-1, 1, 40, dtype=torch.float64)
+inputs = torch.linspace(-1, 1, 30, dtype=torch.float64)
+targets = (3 * inputs).sin() + noise_std * torch.randn(30, dtype=torch.float64)
+
+
+def bumps(x):
+    return (-(((x[:, None] - centres) / 0.1) ** 2)).exp()
+
+
+Phi = bumps(inputs)
+
+
+def mode(prior_std, rows=slice(None)):
+    """The posterior's mean, from some of the rows."""
+    precision = Phi[rows].T @ Phi[rows] / noise_std**2 + torch.eye(40) / prior_std**2
+    return torch.linalg.solve(precision, Phi[rows].T @ targets[rows] / noise_std**2)
+
+
+fig, axes = report.figure(1, 3, sharey=True)
+line = torch.linspace(-1, 1, 300, dtype=torch.float64)
+for ax, std in zip(axes, (0.03, 0.3, 30), strict=True):
+    ax.plot(line, (3 * line).sin(), "--", color=report.COLORS["truth"], linewidth=1)
+    ax.plot(line, bumps(line) @ mode(std), color=report.COLORS["Laplace"])
+    ax.plot(inputs, targets, "o", color=report.COLORS["data"], markersize=3)
+    ax.set(title=rf"$\sigma_0 = {std}$", xlabel="$x$", ylim=(-2, 2))
+axes[0].set_ylabel("$y$")
+report.glue_figure("three-priors", fig)
+
+# %% [markdown]
+# ```{glue:figure} three-priors
+# :name: fig-three-priors
+# :alt: The same thirty points in three panels. The fitted curve is nearly flat on the left, follows the dashed true curve in the middle, and wiggles through every point on the right.
 #
-# The root mean squared error (RMSE) judges only the distribution's mean. The *test log-likelihood* judges all of it,
-# by the density that it gave to what happened. A narrow distribution scores well when it is right, and very badly
-# when it is wrong, so the best policy is to report your real uncertainty. The *coverage* is the share of targets that
-# fall inside an interval which claims 90%. A model whose intervals cover what they claim is *calibrated*. Over $T$
-# test rows,
+# The posterior mean under three priors, and the true function, dashed. The widest prior lets the model fit the noise.
+# ```
+#
+# Suppose that we did not know $\sigma_y$. The obvious estimate is the root mean square of the *residuals*, the errors on
+# the training rows. That is what a noise std becomes if we train it along with the weights. But on the right of
+# {numref}`fig-three-priors` the residuals are nearly zero. The model has *overfitted*, and would report that there is no noise.
+#
+# A row can show the real error only if it is *held out*, which means not trained on. A small table has none to
+# spare, so we take turns. Deal the rows into a few parts, or *folds*, and predict each fold with a model fitted to the
+# others. This is *cross-validation*. With $\hat y_{-i}$ the prediction of the model that did not see row $i$,
+#
+# $$
+# \hat\sigma_y^2 = \frac1N \sum_{i=1}^N \big(y_i - \hat y_{-i}\big)^2.
+# $$ (held-out-noise)
+#
+# In the code, `Phi` holds the features, and `mode` gives the posterior's mean from the rows that we name.
+
+
+# %%
+def errors(prior_std):
+    fold, held_out = torch.arange(30) % 8, torch.zeros_like(targets)
+    for k in range(8):
+        held_out[fold == k] = Phi[fold == k] @ mode(prior_std, fold != k)
+    predictions = torch.stack([Phi @ mode(prior_std), held_out])
+    return (targets - predictions).square().mean(1).sqrt()
+
+
+training, held_out = errors(prior_std=30)
+report.numbers(true_noise=noise_std, training_error=training, held_out_error=held_out)
+assert training < noise_std / 3 and held_out > noise_std
+
+# %% [markdown]
+# The held-out error is larger than the true noise, because it also holds the model's own mistakes. That is what an
+# interval needs, since new targets will meet those mistakes too.
+#
+# (inferring-prior)=
+# ## Inferring the prior
+#
+# Held-out rows can choose $\sigma_0$ as well: take the one with the least held-out error. Bayes' rule offers another
+# way, which holds nothing out. The evidence of {eq}`bayes-rule` is the probability that the model gave to the data
+# before it was trained. Here the targets are $\Phi w$ plus noise, and both are Gaussian, so
+#
+# $$
+# p(y \mid \sigma_0, \sigma_y) = \N\big(y;\, 0,\, \sigma_0^2 \Phi \Phi^\top + \sigma_y^2 I\big).
+# $$ (linear-evidence)
+#
+# A narrow prior cannot produce these targets. A wide one can produce almost any, and so gives little probability to
+# each. The evidence peaks in between, and to take that peak is called *empirical Bayes*. Setting the derivative in $\sigma_0$ to
+# zero gives a rule {cite:p}`mackay1992`:
+#
+# $$
+# \sigma_0^2 = \frac{|m|^2}{\gamma}, \qquad
+# \gamma = \sum_i \frac{\lambda_i}{\lambda_i + 1 / \sigma_0^2}.
+# $$ (evidence-rule)
+#
+# Here $m$ is the posterior's mean, and the $\lambda_i$ are the eigenvalues of $\Phi^\top \Phi / \sigma_y^2$. Each says how firmly the data
+# fix one direction among the weights. So $\gamma$ counts the directions that the data fix, and the rule sets the prior's
+# variance to the mean square of the weights along those. Both $m$ and $\gamma$ depend on $\sigma_0$, so the rule is repeated until it settles. For a network, the Jacobian of
+# {ref}`the last chapter <linearised-posterior>` takes the place of $\Phi$. We search for the peak, and compare it with the rule
+# and with the package.
+
+
+# %%
+def log_evidence(prior_std):
+    covariance = prior_std**2 * Phi @ Phi.T + noise_std**2 * torch.eye(30)
+    return torch.distributions.MultivariateNormal(0 * targets, covariance).log_prob(targets)
+
+
+peak = max(np.geomspace(0.1, 1, 200).tolist(), key=log_evidence)
+m, eigenvalues = mode(peak), torch.linalg.eigvalsh(Phi.T @ Phi / noise_std**2)
+gamma = (eigenvalues / (eigenvalues + 1 / peak**2)).sum()
+rule = (m @ m / gamma).sqrt()
+
+layer = nn.Linear(40, 1, bias=False)
+layer.weight.data = m[None]
+likelihood = pb.GaussianLikelihood(noise_std)
+linear = pb.PartialBayes(layer, fraction=1, inference="laplace", likelihood=likelihood)
+package = linear.condition(Phi, targets, progress=False)["prior_std"]
+report.numbers(peak=peak, rule=rule, package=package)
+assert abs(rule / peak - 1) < 0.01 and abs(package / peak - 1) < 0.01
+
+# %% tags=["hide-input"]
+stds = np.geomspace(0.02, 30, 40).tolist()
+curves = torch.stack([errors(std) for std in stds]).T
+fig, ax = report.figure(height=3)
+ax.plot(stds, curves[1], color=report.COLORS["Laplace"], label="held-out rows")
+ax.plot(stds, curves[0], color=report.COLORS["BNN"], label="training rows")
+ax.axhline(noise_std, color=report.COLORS["truth"], linestyle="--", lw=1, label="true noise")
+ax.axvline(peak, color=report.COLORS["NN"], linestyle=":", label="most evidence")
+ax.set(xscale="log", xlabel=r"prior std $\sigma_0$", ylabel="root mean square error", ylim=(0, 1))
+ax.xaxis.set_major_formatter("{x:g}")
+fig.legend(loc="outside upper center", ncols=2)
+report.glue_figure("two-errors", fig)
+assert errors(peak)[1] < 1.1 * curves[1].min() and (curves[0].diff() < 0).all()
+
+# %% [markdown]
+# ```{glue:figure} two-errors
+# :name: fig-two-errors
+# :alt: Two curves against the prior's std. The training error falls steadily, far below the true noise. The held-out error falls and then rises. A vertical line at the most evidence lies near its lowest point.
+#
+# The training error always favours a wider prior. The held-out error and the evidence choose about the same one.
+# ```
+#
+# (what-fit-infers)=
+# ## What `fit` does
+#
+# If you give {func}`~pbnn_core.fit` neither a noise nor a prior, it standardises the data and takes one of two routes.
+#
+# **With many rows, it holds some out.** Each member of the ensemble holds out a different fold. The weights start small and grow, as if the prior
+# slowly widened. So the held-out error falls and then rises, as in {numref}`fig-two-errors`. We keep the weights from
+# its lowest point, which is called *early stopping*. The held-out rows then set the noise. Last comes a Laplace posterior,
+# with its prior from {eq}`evidence-rule`.
+#
+# **With few rows, it samples.** The noise std and the prior's stds become unknowns with broad priors of their own, which
+# makes a *hierarchical* model. A relative of {ref}`HMC <hmc>` draws them together with the weights. This averages over the
+# evidence instead of taking its peak. Each input gets its own prior std, so the data can switch an idle input off.
+#
+# We try both routes on 150 rows with eight inputs, five of them idle, and noise of std 0.3. Beside them run the paper's
+# method, which trains its noise along with the weights, and a constant guess that ignores the inputs.
+#
+# The judges are $T$ *test rows*, which have no part in any choice. With $F$ the distribution function of a prediction, two
+# scores of {ref}`chapter 3 <concrete>` are
 #
 # $$
 # \begin{aligned}
-# \text{log-likelihood} &= \frac1T \sum_i \log p(y_i \mid x_i), \\
-# \text{coverage} &= \frac1T \sum_i \mathbf 1\big[0.05 \le F(y_i \mid x_i) \le 0.95\big].
+# \text{log-likelihood} &= \tfrac1T \textstyle\sum_i \log p(y_i \mid x_i), \\
+# \text{coverage} &= \tfrac1T \textstyle\sum_i \mathbf 1\big[0.05 \le F_i \le 0.95\big],
 # \end{aligned}
 # $$ (test-scores)
 #
-# The log-likelihood is in *nats*, the unit of the natural logarithm, and higher is better. A lead of 0.7 nats a row
-# means twice the density at the true value, as you would get from intervals that are half as wide and still
-# calibrated. We need both scores, since coverage alone is easy to get: a model that ignores $x$ and reports the
-# spread of all the targets is calibrated, and useless.
-#
-# One log-likelihood can be compared with another only if both come from true densities, in the same units. So let us
-# fit the package's regressor briefly, and check that its density integrates to its own distribution function.
+# where $F_i = F(y_i \mid x_i)$. A lead of 0.7 nats a row means twice the density at the true value. A model whose 90% intervals cover 90% is *calibrated*.
 
 # %%
-X, y = pb.datasets.load("yacht")
-example = pb.PBNNRegressor(steps=10, hidden=(8,), device=str(run.device), random_state=seed)
-lower, upper = example.fit(X, y).predict_interval(X[10:11], 0.8)[0]
-values = np.linspace(lower, upper, 1001)
-same_row = example.predict_distribution(X[[10] * len(values)])
-area = torch.cumulative_trapezoid(same_row.log_prob(values).exp(), dx=values[1] - values[0])
-assert (0.1 + area - same_row.cdf(values)[1:]).abs().max() < 1e-3
+guess = pb.Predictive(torch.zeros(1, 1, 30, dtype=torch.float64), pb.GaussianLikelihood(0.5))
+normal = torch.distributions.Normal(0, 0.5)
+below = normal.cdf(targets)
+by_hand = [normal.log_prob(targets).mean(), ((below >= 0.05) & (below <= 0.95)).double().mean()]
+package = [metrics.log_likelihood(guess, targets), metrics.coverage(guess, targets, 0.9)]
+report.numbers(by_hand=by_hand, package=package)
+assert np.allclose(by_hand, package)
+
+# %% tags=["hide-input"]
+ROUTES = {  # the options of the model, and of fit
+    "paper's method": ({"inference": "mean_field", "members": 4}, {}),
+    "held-out rows": ({"members": 4}, {"stop_early": True}),
+    "sampling": ({}, {}),
+}
+
+
+def with_idle_inputs(route, seed):
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(-1, 1, (150 + run.size(quick=10, full=1000), 8))
+    y = np.cos(3 * x[:, 0]) + x[:, 1] * x[:, 2] + rng.normal(0, 0.3, len(x))
+    if route == "constant guess":
+        mean = torch.full((1, 1, len(y) - 150), y[:150].mean())
+        pred = pb.Predictive(mean, pb.GaussianLikelihood(y[:150].std()))
+    else:
+        (made, fitted), width = ROUTES[route], run.size(quick=3, full=20)
+        model = pb.PartialBayes(lambda: pb.mlp(8, width, width, 1), seed=seed, **made)
+        options = {"steps": run.size(quick=8, full=None), "seed": seed, "progress": False}
+        pb.fit(model.to(run.device), x[:150], y[:150], **fitted, **options)
+        pred = model.predict(x[150:], run.size(quick=2, full=50), seed=seed)
+    return {"noise std": pred.aleatoric_std.mean().item()} | scores(pred, y[150:])
+
+
+grid, five = {"route": ["constant guess", *ROUTES]}, range(seed, seed + run.size(quick=1, full=5))
+routes = pb.runs.sweep(with_idle_inputs, grid, seeds=five, name="routes")
+routes = routes[["route", "noise std", "log-likelihood", "coverage"]]
+title = "Noise found, and test scores (mean ± standard error over training sets)"
+report.table(summarise(routes, "route").rename_axis(None), title=title)
+
+by_route = routes.groupby("route").mean()
+report.glue("trained-noise-coverage", by_route["coverage"]["paper's method"], ".0%")
+if run.gives_verdicts:
+    inferred, ranked = by_route.loc[["held-out rows", "sampling"]], by_route["log-likelihood"]
+    assert inferred["coverage"].between(0.85, 0.95).all()
+    assert by_route["noise std"]["paper's method"] < 0.15
+    assert list(ranked.sort_values().index[[0, 1, 3]]) == [
+        "paper's method",
+        "constant guess",
+        "sampling",
+    ]
+
+# %% [markdown] tags=["finding"]
+# With so few rows, the paper's method finds far too little noise. Its 90% intervals cover {glue:text}`trained-noise-coverage`, and it scores
+# below the constant guess. Both routes are calibrated, and sampling scores best. The constant guess is calibrated
+# too, which is why coverage alone never proves a model good.
 
 # %% [markdown]
 # (recipe)=
-# ## A recipe for tables
+# ## A model for tables
 #
-# When we applied the paper's method to {ref}`one real table <concrete>`, it had one noise level for all rows, no rule
-# for when to stop, and no check on its intervals. {class}`~pbnn_core.PBNNRegressor` adds what a table needs, in seven
-# steps. The first five have nothing Bayesian in them, and we call them *the recipe*. Each mends one way in which a
-# plain network fails. Steps 3 to 6 are the work of {func}`~pbnn_core.fit`, which {ref}`by default <default-call>` takes them
-# for any network with many rows.
+# {class}`~pbnn_core.PBNNRegressor` takes the held-out route, with eight networks, in seven steps. The first five have nothing
+# Bayesian in them. They make the *calibrated ensemble*, which is our control. With all seven it is the *default*. The {ref}`results page <table-details>` has the details.
 #
-# ### 1. Inputs that a network can use
+# **1. Encode the inputs.** Tables are full of sharp effects, such as a tax bracket, and networks learn those slowly. So each
+# column is cut at its quantiles, and each piece becomes an input of its own, which rises from 0 to 1 across it.
 #
-# A network learns smooth functions quickly and sharp ones slowly, and tables are full of sharp ones: a tax bracket, a
-# threshold, a round price. We can do some of the work for it. Cut a column's range at its quantiles, and give the
-# network one more input for each piece. That input is a *ramp*: it is 0 below the piece, 1 above it, and rises in a
-# straight line between. This is the *piecewise linear encoding* of {cite:t}`gorishniy2022`. A jump in the target now
-# takes just one large weight, on the ramp that lies there. Even a linear model can find it:
-
-# %%
-column = np.linspace(0, 1, 200) ** 2  # skewed: most of its values are small
-target = column + (column > 0.3)  # a slope, and a jump
-
-knots = np.quantile(column, np.linspace(0, 1, 13))
-ramps = ((column[:, None] - knots[:-1]) / np.diff(knots)).clip(0, 1)
-
-
-def linear_fit(inputs):
-    inputs = np.column_stack([inputs, np.ones(len(inputs))])
-    return inputs @ np.linalg.lstsq(inputs, target, rcond=None)[0]
-
-
-assert np.std(linear_fit(ramps) - target) < np.std(linear_fit(column) - target) / 2
-
-# %% tags=["hide-input"]
-fig, (left, right) = report.figure(1, 2)
-left.plot(column, ramps, color="0.7", linewidth=0.9)
-left.plot(column, ramps[:, 6], color=report.COLORS["10%"], linewidth=2)
-left.set(xlabel="the column's value", ylabel="input to the model", title="Twelve ramps")
-right.plot(column, target, ".", color=report.COLORS["data"], markersize=3, label="target")
-right.plot(column, linear_fit(column), "--", color=report.COLORS["BNN"], label="from the value")
-right.plot(column, linear_fit(ramps), color=report.COLORS["10%"], label="from the ramps")
-right.set(xlabel="the column's value", ylabel="target", title="Two linear fits")
-right.legend()
-report.glue_figure("ramps", fig)
-
-# %% [markdown]
-# ```{glue:figure} ramps
-# :name: fig-ramps
-# :alt: Left, twelve curves that each rise from 0 to 1 over their own stretch of the axis, steeply at small values. Right, points with a jump. A straight line misses it, and the fit from the ramps follows it.
-#
-# Left: the ramps of a skewed column are packed closely where its values are. Right: the coloured ramp lets a linear
-# model follow the jump.
-# ```
-#
-# The regressor gives the network both the ramps and the *standardised* value, which is the value less its mean, over
-# its std. The ramps add up to the value's rank, which no skew or outlier distorts.
-#
-# ```{dropdown} Other kinds of column
-# A column's commonest values, if they occur in 20 rows or more, also get an *indicator* each: an input that is 1 for
-# that value and 0 otherwise. A date gets sine waves with the period of a year, a week and a day. A blank becomes
-# the mean, with an indicator that says so.
-#
-# Text becomes indicators too, if it has up to 100 *levels*, or different values. Of more levels, only the common ones
-# do. The others share one input, the level's *effect*: how far its rows lie above a linear model of the other columns.
-# A level with few rows may lie there by chance, so the fewer it has, the more its effect is shrunk towards zero. And a
-# training row gets its effect from the other rows alone, since its own target would give the answer away.
-# ```
-#
-# ### 2. Noise that depends on the input
-#
-# The price of a mansion is harder to predict than that of a flat. Noise whose size depends on the input is called
-# *heteroscedastic*, and to model it the network must output a width as well as a location. Real errors are also
-# seldom Gaussian. A few are huge, and one such row can ruin a Gaussian's log-likelihood. *Student's t* distribution
-# is a bell with heavier tails, the heavier the fewer its *degrees of freedom* $\nu$. So the network outputs the
-# weights $\pi_c$, locations $m_c$ and scales $s_c$ of a mixture of three of those, which can also be skewed or have
-# two peaks:
+# **2. Let the noise depend on the input.** A mansion's price is harder to predict than a flat's, and real errors have
+# outliers. So a network outputs a mixture of three *Student's t* distributions, which are bells with heavier tails than a Gaussian's:
 #
 # $$
-# p(z \mid x, w) = \sum_{c=1}^3 \pi_c(x)\, t_\nu\big(z;\, m_c(x),\, s_c(x)\big).
+# p(z \mid x, w) = \sum_{c=1}^3 \pi_c\, t\big(z;\, m_c,\, s_c\big).
 # $$ (mixture-noise)
 #
-# Here $z$ is the standardised target. If a linear model fits the target's log better, $z$ is the standardised log. A
-# target that can be negative gets a curve that is straight in the middle and a log in both tails. So the networks can
-# learn a few huge customers beside many small ones.
+# The shares $\pi_c$, locations $m_c$ and scales $s_c$ all depend on $x$, and $z$ is the standardised target. We check on a briefly
+# trained model that this is a true density in the target's own units, without which no two log-likelihoods could be compared.
+
+# %%
+X, y = pb.datasets.load("yacht")
+example = pb.PBNNRegressor(steps=10, hidden=(4,), members=2, random_state=seed).fit(X, y)
+values = np.linspace(*example.predict_interval(X[10:11], 0.8)[0], 301)
+density = example.predict_distribution(X[[10] * 301]).log_prob(values).exp()
+area = np.trapezoid(density, values)
+report.numbers(area_over_the_interval=area, claimed=0.8)
+assert abs(area - 0.8) < 1e-3
+
+# %% [markdown]
+# **3. Hold out a fold for each network.** Every row then trains seven networks, and checks the eighth.
 #
-# ```{dropdown} Typing errors, and several targets
-# Heavy tails keep an interval safe from one absurd target, but not the mean. So the regressor looks for targets that
-# lie over 50 times further out than the rest. If a small decision tree can tell their rows from the others, or if there
-# are many, they are data. Otherwise it leaves them out, and warns.
+# **4. Stop early.** The held-out rows also choose the strength of a penalty on each input's weights, which switches idle inputs off.
 #
-# Each of several targets has its own mixture. A *Gaussian copula* joins them: each target's $F(y \mid x)$ is turned into
-# the standard Gaussian value with the same $F$, and those values get the correlation that they had in training.
-# ```
-#
-# So flexible a likelihood can cheat in two ways. It can declare a hard region noisy, and stop learning it, because
-# the gradient of a row's loss shrinks as its predicted noise grows. To counter that, training weights each row by the
-# square root of its predicted std, a mild form of the *β-NLL* loss of {cite:t}`seitzer2022`. And if the targets are
-# whole-number grades, it can put a spike on each, and earn a density that means nothing. So no scale may fall below
-# half the smallest step between two targets, unless the errors themselves are smaller.
-#
-# ### 3. Every row trains, and every row validates
-#
-# A network that trains for too long memorises its rows. To know when to stop we need *held-out* rows, which it has
-# not trained on, and a small table has none to spare. But we want an ensemble anyway. So there are eight networks,
-# and each holds out a different eighth of the training rows, as in *cross-validation*. Each row then trains seven
-# networks and checks the eighth. The test rows have no part in any of this.
-#
-# A network has two hidden layers of 64 units, or three from 5,000 rows. In a large table only 4,000 rows are held
-# out, since more would tell no more, and a sample of 4,000 stands for the rest in step 6.
-#
-# ### 4. Training that suits the table
-#
-# Neighbouring ramps are strongly correlated, which makes the loss a narrow, slanting valley. Adam scales each
-# weight's step separately, so it crosses such a valley many times and moves along it slowly. We use SOAP
-# {cite:p}`vyas2025`, which is Adam in coordinates that are rotated to follow the valley. Training stops when the
-# held-out score has long ceased to rise, and we keep a running average of the weights, which lacks the jitter of
-# single steps.
-#
-# The ramps help where the function is sharp, and overfit where it is smooth, so a network should be able to switch an
-# input off. A *group lasso* {cite:p}`yuan2006` does that. It penalises the length of the vector of weights that leave each input, which
-# pushes them to zero together. Up to 10,000 rows we train twice, with a weak penalty and a strong one, and the
-# held-out rows choose.
-#
-# ### 5. Calibration
-#
-# A network fits its own rows better than new ones, and so learns too little noise. The held-out rows show by how
-# much. After training, they choose the degrees of freedom $\nu$, and a factor and a floor for the scales, so that the
-# usual intervals cover what they claim.
+# **5. Calibrate.** Stretch the scales $s_c$ until the held-out intervals cover what they claim.
 #
 # (table-laplace)=
-# ### 6. Bayesian weights
+# ### Step 6: a Laplace posterior
 #
-# Calibration speaks only for rows like the training rows. It cannot say how wrong the networks may be where there
-# were none, such as in the gap of {numref}`fig-one-input`. That is a job for a posterior.
+# Held-out rows speak only for rows like themselves. They cannot say how wrong the networks are where there were no rows, and
+# that is a job for a posterior. Each network gets a {ref}`Laplace posterior <linearised-posterior>` over a random tenth of its
+# weights, 400 at most. With $J$ and $\Sigma$ from {eq}`laplace-covariance`, its prediction gains the variance
+#
+# $$
+# V_\text{Laplace}(x) = \eta\, J(x)\, \Sigma\, J(x)^\top.
+# $$ (table-doubt)
+#
+# Why the factor $\eta$? Calibration has already put the networks' mistakes on ordinary rows into the noise, so this would count
+# them twice. As a rule of thumb, we lower $\eta$ from 1 until the added variance is at most 15% of a typical held-out squared error.
+#
+# (gap-allowance)=
+# ### Step 7: an allowance for gaps
+#
+# The posterior knows only what these networks could do in a gap, and they like to cross it smoothly. A real gap may
+# hide a step. Suppose that $x$ lies in a gap of one input column. How large might the error be? The std $a(x)$ of the eight networks' means is too little, since they
+# share that taste. That column's whole effect is too much; it is the std $b(x)$ of the prediction as the column runs over its usual values.
+# So we take their geometric mean $\sqrt{ab}$, and double it. That adds the variance
+#
+# $$
+# V_\text{gap}(x) = 4\, d(x)\, a(x)\, b(x).
+# $$ (gap-variance)
+#
+# The depth $d$ rises from 0 near a training value to 1 well inside a gap. This is a rule of thumb too, and no posterior.
 
 
 # %% tags=["hide-input"]
 STEPS = {
-    "recipe": {"laplace": False, "gaps": False},
+    "calibrated": {"laplace": False, "gaps": False},
     "with Laplace": {"laplace": True, "gaps": False},
     "with allowance": {"laplace": False, "gaps": True},
     "default": {"laplace": True, "gaps": True},
@@ -243,8 +376,8 @@ def in_a_gap(seed):
 
 toy = pb.runs.sweep(in_a_gap, {}, seeds=[seed], name="one-input").iloc[0]
 fig, axes = report.figure(1, 3, sharex=True, sharey=True)
-COLORS = {"recipe": "NN ensemble", "with Laplace": "Laplace", "default": "10%"}
-TITLES = {"recipe": "The recipe", "with Laplace": "With step 6", "default": "With steps 6 and 7"}
+COLORS = {"calibrated": "NN ensemble", "with Laplace": "Laplace", "default": "10%"}
+TITLES = {"calibrated": "Steps 1 to 5", "with Laplace": "With step 6", "default": "With 6 and 7"}
 for ax, (name, color) in zip(axes, COLORS.items(), strict=True):
     report.band(ax, toy["grid"], *toy[name], color)
     ax.plot(toy["grid"], np.sin(2.5 * toy["grid"]), "--", color=report.COLORS["truth"], linewidth=1)
@@ -262,114 +395,18 @@ report.glue_figure("one-input", fig)
 # and widen the band in the gap.
 # ```
 #
-# Chapter 4 showed that the width of the paper's mean-field posterior depends on when training stops. So the regressor
-# uses another kind, the *Laplace posterior* {cite:p}`mackay1992`, which is computed once, after training. The idea
-# takes only chapter 1. There we found the exact posterior of a model that is linear in its weights. A network is not
-# linear in its weights, but it nearly is if they stay close to their trained values $\hat w$. Move the Bayesian
-# weights by a small $\delta$, and the predicted mean becomes
-#
-# $$
-# n(x, \hat w + \delta) \approx n(x, \hat w) + J(x)\, \delta,
-# $$
-#
-# where $J(x)$, the *Jacobian*, is the row of its derivatives in those weights. This is a linear model with the coefficients $\delta$
-# and the features $J(x)$. So {eq}`exact-posterior` applies, with those features in place of $\Phi$. For Gaussian
-# noise of std $\sigma_y$ and a prior std of $\sigma_0$, it gives the weights the covariance
-#
-# $$
-# \Sigma = \Big(\frac{1}{\sigma_y^2} \sum_{i=1}^N J(x_i)^\top J(x_i) + \frac{I}{\sigma_0^2}\Big)^{-1}.
-# $$
-#
-# Each training row adds a term to the sum, which pins down the one combination of weights that would change the
-# prediction at that row. Combinations that no row pins down stay as uncertain as the prior. At a new input $x$, the
-# prediction then has the variance $J(x)\, \Sigma\, J(x)^\top$. It is small if $x$ depends on the same combinations as
-# the training rows do, and large if it depends on others, as in a gap.
-#
-# The matrix $\Sigma$ has a row and a column for each Bayesian weight, which is a good reason to have few of them. The
-# regressor takes a random tenth of each network's weights, and 1,000 at most, and uses each row's own noise in place
-# of $\sigma_y$. Every component of {eq}`mixture-noise` then gains the variance
-#
-# $$
-# v(x) = \lambda\, J(x)\, \Sigma\, J(x)^\top.
-# $$ (table-doubt)
-#
-# The factor $\lambda$ is 1, or less if $v$ would claim over 15% of a typical held-out squared error.
-# {doc}`Chapter 20 <../together/20_what_a_small_posterior_buys>` builds this posterior from scratch, and compares a
-# random tenth with all the weights, and with a band of constant width.
-#
-# ```{dropdown} How the prior is set
-# Rows like the training rows say nothing about gaps, so they can choose neither $\lambda$ nor the width of the prior.
-# The eight networks therefore get prior variances that range over four orders of magnitude.
-#
-# Ramps hide a gap, because ranks have none. So each column gets one more input, its distance from the
-# nearest training value. That is zero in every training row, so the data never narrow the prior of its
-# weights. We make that prior the wider, the more the column's effect bends elsewhere.
-# ```
-#
-# (gap-allowance)=
-# ### 7. An allowance for gaps
-#
-# The posterior knows only what these networks could do in a gap, and they like to cross it smoothly. A real gap may
-# hide a step. How large might the error be? The std $a(x)$ of the eight networks' means is too little, since they
-# share that taste. The column's whole effect is too much. We measure that as $b(x)$, the std of the prediction when eight
-# ordinary values take the place of the value in the gap. So we settle between them, and add the variance
-#
-# $$
-# v_\text{gap}(x) = 4\, d(x)\, a(x)\, b(x).
-# $$ (gap-variance)
-#
-# The *depth* $d$ is 0 within 0.05 stds of a training value, and rises to 1 at 0.3 stds. So the allowance vanishes among the
-# data, and for a column that has no effect. As with the prior, the networks get unequal shares of it, so that some stay
-# sharp in case the gap hides nothing. This is a rule of thumb and no posterior. We chose its form and its numbers on gap
-# splits of 16 other problems, nine real and seven simulated.
-#
-# Some rows are unlike the training rows in a plainer way: a new category, a blank in a column that
-# had none, or a value far out of range. No posterior is needed to notice those. The model tries
-# eight ordinary values in that cell, widens its interval by how much their predictions differ, and
-# warns. {meth}`~pbnn_core.PBNNRegressor.unfamiliar` tells you which rows they are.
-
-# %% [markdown]
 # (uci)=
 # ## Eight tables
 #
-# How good is the result? Papers on uncertainty in regression mostly share one benchmark, that of
-# {cite:t}`hernandezlobato2015`. It is known as the *UCI* benchmark, after the repository that holds most of its
-# tables. We use eight of them.
+# Papers on uncertainty in regression mostly share the *UCI benchmark* {cite:p}`hernandezlobato2015`, named after the repository
+# that holds most of its tables. We take {ref}`eight of them <uci-tables>`, of 308 to 45,730 rows. A *split* deals a table's rows at
+# random, 90% for training and 10% for testing. We run five splits of the four small tables, and just one of the four large ones.
 #
-# | Table | Rows | What is predicted |
-# |---|---|---|
-# | `concrete` | 1,030 | The strength of a concrete mixture |
-# | `energy` | 768 | The heating load of a building |
-# | `wine` | 1,599 | The grade of a red wine |
-# | `yacht` | 308 | The resistance of a yacht's hull |
-# | `kin8nm` | 8,192 | The position of a simulated robot arm |
-# | `naval` | 11,934 | The decay of a compressor in a ship's turbine |
-# | `power` | 9,568 | The output of a power plant |
-# | `protein` | 45,730 | The error of a predicted protein structure |
-#
-# A *split* deals a table's rows at random, 90% for training and 10% for testing. The benchmark has 20 standard splits
-# (5 for `protein`). This page takes the first ten for the four small tables, and only the first for the four large
-# ones. The `paper` profile takes 20 and five.
-#
-# One default setting serves every table. We chose it on some twenty other tables, and on validation rows of
-# six of these eight that lie in none of their first five test sets. That is not a clean separation. Those rows
-# return in the later test sets, and it was poor test scores on `yacht`, `naval` and `protein` that sent us
-# looking for faults. Test scores also made us reject a narrower calibration. So expect a table of your own to be a little less kind.
-#
-# Each fit also predicts with the recipe alone, without steps 6 and 7. That is our control, and has its own calibration.
+# The rivals are the published scores of four methods: two with networks, and two that add up many small decision trees.
 
 # %% tags=["hide-cell"]
 SMALL, LARGE = ["concrete", "energy", "wine", "yacht"], ["kin8nm", "naval", "power", "protein"]
 tables = {name: pb.datasets.load(name) for name in run.size(quick=["yacht"], full=SMALL + LARGE)}
-
-
-def scores(pred, y):
-    return {
-        "log-likelihood": metrics.log_likelihood(pred, y),
-        "RMSE": metrics.rmse(pred, y),
-        "coverage": metrics.coverage(pred, y, 0.9),
-        "half coverage": metrics.coverage(pred, y, 0.5),
-    }
 
 
 def on_table(name, split, seed):
@@ -378,31 +415,17 @@ def on_table(name, split, seed):
     model = regressor(seed + split).fit(X[train], y[train])
     return [
         {"model": steps} | scores(model.predict_distribution(X[test], **STEPS[steps]), y[test])
-        for steps in ("recipe", "default")
+        for steps in ("calibrated", "default")
     ]
 
 
 small = [name for name in SMALL if name in tables]
-grid = {"name": small, "split": range(run.size(quick=1, full=10, paper=20))}
+grid = {"name": small, "split": range(run.size(quick=1, full=5, paper=20))}
 uci = pb.runs.sweep(on_table, grid, seeds=[seed], name="small-tables")
 large = run.size(quick=small, full=LARGE)
 grid = {"name": large, "split": range(run.size(quick=1, full=1, paper=5))}
 uci = pd.concat([uci, pb.runs.sweep(on_table, grid, seeds=[seed], name="large-tables")])
 
-# %% [markdown]
-# We set the default beside the published scores of four methods.
-#
-# - *MC dropout* {cite:p}`gal2016` switches off random units of a network at test time, as dropout does in training,
-#   and averages many such passes.
-# - *Deep ensembles* {cite:p}`lakshminarayanan2017` average plain networks, each of which predicts a mean and a variance.
-# - *NGBoost* {cite:p}`duan2020` and *WGBoost* {cite:p}`matsubara2024` use no network. They add up many small decision
-#   trees, which together predict a distribution.
-#
-# The scores of MC dropout are its tuned ones {cite:p}`gal_benchmarks`, on exactly these splits, all 20. The others
-# are as tabulated by {cite:t}`matsubara2024`, and followed the same protocol, perhaps with other rows. Here and
-# below, ± is the standard error over splits or seeds.
-
-# %% tags=["hide-input"]
 RIVALS = ["MC dropout", "Deep ensembles", "NGBoost", "WGBoost"]
 PUBLISHED = {  # (RMSE, log-likelihood); naval's RMSE was published as 0.00
     "concrete": [(4.82, -2.93), (6.03, -3.06), (5.06, -3.04), (4.15, -2.83)],
@@ -419,25 +442,34 @@ published = {
     for i, score in enumerate(["RMSE", "log-likelihood"])
 }
 
+# %% tags=["hide-input"]
+best = published["log-likelihood"].max(axis=1)
+leads = by_table(uci, "log-likelihood").sub(best, axis=0).loc[list(tables)]
+spread = by_table(uci, "log-likelihood", lambda values: np.nan_to_num(values.sem())).loc[
+    leads.index
+]
+fig, ax = report.figure(height=3.6)
+places = np.arange(len(leads))
+ax.axvline(0, color=report.COLORS["truth"], linewidth=0.7)
+for name, shift, marker in (("default", -0.14, "o"), ("calibrated", 0.14, "s")):
+    label = {"default": "default", "calibrated": "control: steps 1 to 5"}[name]
+    look = {"fmt": marker, "color": report.COLORS[COLORS[name]], "markersize": 5, "label": label}
+    ax.errorbar(leads[name], places + shift, xerr=spread[name], **look)
+ax.set_yticks(places, [name + " (1 split)" * (name in LARGE) for name in leads.index])
+ax.set(xlabel="lead over the best published method, nats a row", ylim=(len(leads) - 0.5, -0.5))
+fig.legend(loc="outside upper center", ncols=2)
+report.glue_figure("uci", fig)
 
-def by_table(results, score, how="mean"):
-    frame = results.pivot_table(score, "name", "model", how, sort=False)
-    return frame.rename_axis(index=None, columns=None)
-
-
-ours = by_table(uci, "log-likelihood", report.mean_and_error)["default"].to_frame("ours")
-title = "Test log-likelihood, nats a row (higher is better)"
-report.table(ours.join(published["log-likelihood"]), title=title)
-
-best_rmse = published["RMSE"].min(axis=1)
-errors = {
-    "ours": by_table(uci, "RMSE")["default"].map("{:.3g}".format),
-    "best of the four": best_rmse.map("{:.2f}".format).replace("nan", "under 0.005"),
-}
-title = "Test RMSE, in the target's units (lower is better)"
-report.table(pd.DataFrame(errors, uci["name"].unique()), title=title)
+# %% [markdown]
+# ```{glue:figure} uci
+# :name: fig-uci
+# :alt: A row for each of eight tables, with two markers that nearly coincide. Most lie to the right of a vertical line at zero.
+#
+# Test log-likelihood, less the best of the four published ones. Bars are standard errors over our splits.
+# ```
 
 # %% tags=["hide-cell"]
+best_rmse = published["RMSE"].min(axis=1)
 likelihood, coverage = by_table(uci, "log-likelihood"), by_table(uci, "coverage")["default"]
 ours, rivals = likelihood["default"], published["log-likelihood"].loc[likelihood.index]
 counts = {
@@ -448,51 +480,14 @@ counts = {
 }
 for name, met in counts.items():
     report.glue(name, met.sum())
-report.glue("laplace-gap", (ours - likelihood["recipe"]).abs().max(), ".2f")
+report.glue("laplace-gap", (ours - likelihood["calibrated"]).abs().max(), ".2f")
 report.glue("half-coverage", by_table(uci, "half coverage")["default"].mean(), ".0%")
 if run.gives_verdicts:
-    assert (~counts["over-all"]).sum() <= 1 and not counts["over-all"]["wine"]
-    assert (ours - likelihood["recipe"]).abs().max() < 0.05 and ours["naval"] > math.log(1000)
-    too_wide = set(coverage.index[coverage > 0.94])
-    assert too_wide == {"energy", "naval"} and coverage.min() > 0.86
-
-# %% [markdown] tags=["finding"]
-# The default beats tuned MC dropout in log-likelihood on {glue:text}`over-dropout` of the eight tables,
-# and the best of the four methods on {glue:text}`over-all`; the exception is `wine`. In RMSE it beats the
-# best of them on {glue:text}`rmse-best`. Our splits are not their 20, so ignore small differences, above all
-# where there is one split. {cite:t}`matsubara2024` lists further methods, some of which do better on some tables.
-#
-# This compares whole methods, and not posteriors. MC dropout's network, for one, has a single hidden layer and Gaussian
-# noise, where ours is deeper and its noise can take almost any shape. And discount `naval`. Its targets lie on a grid
-# with steps of 0.001, and our errors are far smaller than a step, so a density there says little.
-
-# %% [markdown]
-# Now the control. Do the Laplace posterior and the allowance have any share in those scores, and are the intervals calibrated?
-
-# %% tags=["hide-input"]
-both = {s: by_table(uci, s, report.mean_and_error) for s in ("log-likelihood", "coverage")}
-SCORES = "test log-likelihood, nats a row, and coverage of the 90% intervals"
-report.table(pd.concat(both, axis=1), title=f"On random test rows: {SCORES}")
-
-# %% [markdown] tags=["finding"]
-# Together they move the log-likelihood by {glue:text}`laplace-gap` nats at most, so on rows like the
-# training rows they hardly help or hurt.
-#
-# The 90% intervals cover 86% to 94% on {glue:text}`covered` tables. On `energy` and `naval`, which have almost no
-# noise, they are too wide. Calibration aims at levels of 80% to 95%, and is less exact at others: the intervals that
-# claim 50% cover {glue:text}`half-coverage` on average.
-
-# %% [markdown]
-# ## Where the lead comes from
-#
-# If the lead does not come from the posterior, it should vanish when we take the recipe away. Removing one ingredient
-# to see what it was worth is called an *ablation*. We add two models, on the small tables' first two splits. The
-# *bare* ensemble has the same layers and eight plain networks, but standardised inputs only, one Gaussian noise level
-# and a fixed 1,500 steps. The other model is the default with the paper's own posterior, `inference="mean_field"`, in
-# place of the Laplace one.
+    assert list(ours.index[~counts["over-all"]]) == ["wine"]
+    assert counts["rmse-best"].sum() < counts["over-all"].sum()
+    assert (ours - likelihood["calibrated"]).abs().max() < 0.05
 
 
-# %% tags=["hide-input"]
 def controls(name, split, seed):
     X, y = tables[name]
     train, test = pb.datasets.standard_splits(len(X))[split]
@@ -515,48 +510,49 @@ def controls(name, split, seed):
     found, unit = scores(bare.predict(x[test]), z[test]), y[train].std()
     found["log-likelihood"] -= math.log(unit)
     found["RMSE"] *= unit
-    return [*rows, {"model": "bare"} | found]
+    return [*rows, {"model": "plain"} | found]
 
 
 grid = {"name": small, "split": range(run.size(quick=1, full=2, paper=20))}
 others = pb.runs.sweep(controls, grid, seeds=[seed], name="controls")
 paired = pd.concat([others, uci.merge(others[["name", "split"]].drop_duplicates())])
-ladder = by_table(paired, "log-likelihood")[["bare", "recipe", "default", "with mean-field"]]
+ladder = by_table(paired, "log-likelihood")[["plain", "calibrated", "default", "with mean-field"]]
 ladder.loc["mean"] = ladder.mean()
-report.table(ladder, title="Test log-likelihood on the same rows, nats a row (higher is better)")
-
-# %% tags=["hide-cell"]
-steps = ladder.loc["mean"] - ladder.loc["mean", "recipe"]
-report.glue("recipe-gain", -steps["bare"], ".2f")
+steps = ladder.loc["mean"] - ladder.loc["mean", "calibrated"]
+report.glue("recipe-gain", -steps["plain"], ".2f")
 report.glue("laplace-gain", steps["default"], "+.2f")
 report.glue("mean-field-gain", steps["with mean-field"], "+.2f")
 if run.gives_verdicts:
-    assert -steps["bare"] > 5 * abs(steps["default"]) and steps["with mean-field"] < 0
+    assert -steps["plain"] > 5 * abs(steps["default"])
 
 # %% [markdown] tags=["finding"]
-# The recipe gains {glue:text}`recipe-gain` nats a row over the bare ensemble. On top of it, the default
-# changes the score by {glue:text}`laplace-gain`, and its mean-field version by
-# {glue:text}`mean-field-gain`. So the lead on these benchmarks belongs to the recipe, and not to Bayes.
-# Two splits a table are enough to see that, but not to rank close scores.
+# The default has the best log-likelihood on {glue:text}`over-all` of the eight tables. Read that with three cautions.
+#
+# - Four of the eight are single splits, where the published scores average up to 20.
+# - The test rows are not untouched. Poor test scores on `energy`, `yacht`, `naval` and `protein` prompted fixes to the method, and
+#   {ref}`other rows of these tables <uci-tables>` helped to choose its settings. Expect a table of your own to be less kind.
+# - By RMSE, which judges only the mean, it is best on {glue:text}`rmse-best` (`naval`'s published errors have too few digits to tell). Much of its lead is a better model of the noise.
+#
+# **None of the lead is Bayesian.** The control in {numref}`fig-uci` is within {glue:text}`laplace-gap` nats of the default on every table.
+# What counts is steps 1 to 5. On two splits of each small table they gain {glue:text}`recipe-gain` nats a row over a plain ensemble,
+# with one Gaussian noise level and a fixed length of training ({ref}`full table <ablation>`).
 
 # %% [markdown]
 # (gaps)=
 # ## Where the data have a gap
 #
-# Random test rows resemble the training rows, so even a model that knows nothing of its own ignorance can pass. The
-# rows that you care about are often different: a mixture or a design that nobody has tried. A *gap split*
-# {cite:p}`foong2019` imitates that. It sorts the rows by one input, trains on the lowest and the highest third, and
-# tests on the middle one. We do so for four inputs of each of six tables, evenly spaced from the first input to the
-# last, and take 1,000 rows of a table at most. No gap split of these tables had any part in choosing steps 6 and 7.
+# Random test rows resemble the training rows, so they never ask a model what it does not know. The rows that you care
+# about often do: a material or a design that nobody has tried. A *gap split* {cite:p}`foong2019` imitates that. It sorts the rows by one
+# input, trains on the lowest and the highest third, and tests on the middle one. We do so for four inputs of each of six tables.
+# These splits had no part in choosing steps 6 and 7.
 #
-# Coverage alone is easy to buy, so we need a second control. It takes the predictions without the allowance, and
-# stretches every one about its mean by the same factor. We choose that factor in hindsight, so that these gaps are
-# covered as often as by the default. The allowance earns its place only if its log-likelihood is higher, which means
-# that it widens the right rows.
+# Any wider interval covers more, so we need a second control. It leaves out the allowance, and
+# stretches every prediction by one factor, chosen in hindsight to match the default's coverage. The allowance earns its place
+# only if its log-likelihood is higher, which means that it widens the right rows.
 
 
-# %% tags=["hide-input"]
-FACTORS = np.geomspace(1, 8, 22)
+# %% tags=["hide-cell"]
+FACTORS = np.geomspace(1, 8, run.size(quick=2, full=22))
 
 
 def on_gap(name, column, seed):
@@ -592,34 +588,34 @@ overall = gaps.groupby("model", sort=False).agg(
     **{"log-likelihood": ("log-likelihood", "mean"), "coverage": ("coverage", "mean")},
     **{"worst coverage": ("coverage", "min")},
 )
-report.table(overall.rename_axis(None), title=f"Over all the gaps: {SCORES}")
 in_gaps = {score: by_table(gaps, score) for score in ("log-likelihood", "coverage")}
-shown = {score: frame[["recipe", "default", "stretched"]] for score, frame in in_gaps.items()}
-report.table(pd.concat(shown, axis=1), title="The same for each table, over its four gaps")
-
-fig, ax = report.figure(height=5.2)
 covered = gaps.pivot(index=["name", "column"], columns="model", values="coverage")
-covered = covered.sort_values("recipe", ascending=False)
-places = [f"{name}, {column}" for name, column in covered.index]
-ax.axvline(0.9, color=report.COLORS["truth"], linewidth=0.7)
-ax.hlines(places, covered["recipe"], covered["default"], color=report.COLORS["NN"])
-for (name, color), marker in zip(COLORS.items(), "sDo", strict=True):
-    ax.plot(covered[name], places, marker, color=report.COLORS[color], markersize=5, label=name)
-ax.set(xlabel="coverage of the 90% intervals", ylabel="table, and the number of the input")
-ax.legend(loc="lower left")
+
+# %% tags=["hide-input"]
+KINDS = {"calibrated": "steps 1 to 5", "with Laplace": "with step 6", "default": "with 6 and 7"}
+KINDS["stretched"] = "step 6, stretched"
+fig, ax = report.figure(height=2.9)
+jitter = np.linspace(-0.2, 0.2, len(covered))
+ax.axvline(90, color=report.COLORS["truth"], linewidth=0.7)
+for place, name in enumerate(KINDS):
+    color = report.COLORS[COLORS.get(name, "NN")]
+    ax.plot(100 * covered[name], place + jitter, "o", color=color, markersize=4, alpha=0.7)
+    ax.plot(100 * covered[name].mean(), place, "|", color="black", markersize=24, mew=2)
+ax.set_yticks(range(len(KINDS)), KINDS.values())
+ax.set(xlabel="coverage of the 90% intervals (%)", ylim=(len(KINDS) - 0.5, -0.5))
 report.glue_figure("gaps", fig)
 
 # %% [markdown]
 # ```{glue:figure} gaps
 # :name: fig-gaps
-# :alt: A row for each gap split, with its coverage under three models, and a vertical line at 90%. The recipe mostly lies left of the line. The Laplace posterior moves the worst gaps a little to the right, and the default moves them much further.
+# :alt: Four rows of dots, one dot for each gap split, and a vertical line at 90%. With steps 1 to 5 most dots lie left of the line, some far left. Step 6 moves them a little to the right, and step 7 further. Stretching leaves a few far to the left.
 #
-# Coverage in each of the 24 gaps. Left of the vertical line, the model is too sure of itself.
+# Each dot is one of the 24 gaps, and each bar their mean. Left of the thin line, the model is too sure of itself.
 # ```
 
 # %% tags=["hide-cell"]
 KEYS = {
-    "recipe": "plain",
+    "calibrated": "plain",
     "with Laplace": "laplace",
     "default": "default",
     "stretched": "stretched",
@@ -632,28 +628,257 @@ report.glue("gap-factor", factor, ".1f")
 report.glue("gap-lead", lead.mean(), ".2f")
 report.glue("gap-lead-error", lead.sem() if len(lead) > 1 else 0, ".2f")
 if run.gives_verdicts:
-    ordered = overall.loc[["recipe", "with Laplace", "with allowance", "default"]]
-    assert (
-        ordered["coverage"].is_monotonic_increasing and covered["default"].idxmin()[0] == "energy"
-    )
-    assert overall["coverage"]["default"] > 0.85 and covered["default"].min() > 0.7
+    ordered = overall.loc[["calibrated", "with Laplace", "with allowance", "default"]]
+    assert ordered["coverage"].is_monotonic_increasing
+    assert overall["coverage"]["default"] > 0.85
+    assert covered["stretched"].min() < covered["default"].min() < 0.7
     assert 0 < lead.mean() < 2 * lead.sem() and lead.idxmax() == "energy"
     assert lead.drop("energy").sum() < 0
 
 # %% [markdown] tags=["finding"]
-# The recipe alone covers {glue:text}`gap-plain-coverage` of these rows on average. The Bayesian weights raise that to
-# {glue:text}`gap-laplace-coverage`, but leave the worst gap at {glue:text}`gap-laplace-worst`. With the allowance too, the
-# average is {glue:text}`gap-default-coverage`, and the worst gap, in `energy`, has {glue:text}`gap-default-worst`.
+# The calibrated ensemble covers {glue:text}`gap-plain-coverage` of these rows on average, and the Laplace posterior raises that to
+# {glue:text}`gap-laplace-coverage`. With the allowance too it is {glue:text}`gap-default-coverage`. But the worst gap is still far short, at {glue:text}`gap-default-worst`.
 #
-# The control needs a stretch of {glue:text}`gap-factor` for that average, and its worst gap still has only
-# {glue:text}`gap-stretched-worst`. The default's log-likelihood is higher by {glue:text}`gap-lead` nats a row. But that lead
-# has a standard error of {glue:text}`gap-lead-error` over the tables, and it all comes from `energy`: on the other five together,
-# plain stretching scores better. So the allowance is like insurance. It costs a little in most gaps, and pays in the one that
-# hides a surprise. Unlike the stretch, it needs no hindsight, and it leaves ordinary rows alone.
+# Stretching by {glue:text}`gap-factor` gives about the same average, and leaves its worst gap at {glue:text}`gap-stretched-worst`. The default's
+# log-likelihood leads it by {glue:text}`gap-lead` ± {glue:text}`gap-lead-error` nats a row. That is within chance, and all of it comes from one table,
+# `energy`. So the allowance is like insurance: it makes little difference in most gaps, and pays in the one that
+# hides a surprise. Unlike the stretch, it needs no hindsight, and leaves ordinary rows alone.
+
+# %% [markdown]
+# ## What to use when
+
+# %% [markdown] tags=["finding"]
+# - **Never trust a noise that was fitted to the training rows** of a flexible model. Hold rows out, or sample it.
+# - **For new rows like the old ones,** spend your effort on the inputs, the noise and calibration. Bayesian weights add nothing there.
+# - **For rows in a gap,** a Laplace posterior helps a little, and an allowance helps more. One gap can still surprise you.
+# - **Beyond tables,** we also tried what {cite:t}`friedman_maz` left untried. On {ref}`images <images>` the paper's method had no lead over a plain
+#   ensemble. Its {ref}`forecasts of a sequence <sequences>` were too sure, and {ref}`its prior <priors>` hardly mattered.
+
+# %% [markdown]
+# The {doc}`next chapter <08_your_own_data>` applies the regressor to a table of your own.
+#
+# ## Exercises
+#
+# **1.** A model is fitted to $z = (y - a) / b$. What is its log-likelihood in the units of $y$?
+#
+# ```{dropdown} Solution
+# $p(y) = p(z) / b$, so subtract $\log b$. That is why a target with a tiny range can have a positive log-likelihood.
+# ```
+#
+# **2.** A perfectly calibrated model is tested on 155 rows. How far from 90% may its coverage be?
+#
+# ```{dropdown} Solution
+# The standard error is $\sqrt{0.9 \times 0.1 / 155}$, or 2.4 percentage points. So anything from 85% to 95% is ordinary.
+# ```
+#
+# **3.** Take one weight, one row with $\Phi = 1$, and $\sigma_y = 1$. Which $\sigma_0$ has the most evidence for $y = 3$? And for $y = 0.5$?
+#
+# ```{dropdown} Solution
+# By {eq}`linear-evidence`, $y$ has the variance $\sigma_0^2 + 1$, and its density is highest when that equals $y^2$. So $\sigma_0^2 = 8$
+# for $y = 3$. For $y = 0.5$ the best is $\sigma_0 = 0$: the noise explains the target, and the weight is switched off.
+# ```
+#
+# **4.** Draw 500 rows with $x$ between 0 and 1, and $y = x$ plus noise of std $0.02 + 0.5 x$. Train one model with `pb.fit`, which
+# infers a single noise level, and one `pb.PBNNRegressor`. Compare their coverage on new rows below $x = 0.5$, and above.
+
+# %% tags=["solution"]
+rng = np.random.default_rng(seed)
+x = rng.random((run.size(quick=600, full=2500), 1))
+y = x[:, 0] + (0.02 + 0.5 * x[:, 0]) * rng.normal(size=len(x))
+steps = run.size(quick=10, full=200)
+
+single = pb.PartialBayes(lambda: pb.mlp(1, 8, 1), likelihood=pb.GaussianLikelihood(), seed=seed)
+pb.fit(single, x[:500], y[:500], steps=steps, stop_early=True, seed=seed, progress=False)
+varying = pb.PBNNRegressor(steps=steps, hidden=(8,), members=4, random_state=seed)
+varying.fit(x[:500], y[:500])
+
+x, y = x[500:], y[500:]
+halves = x[:, 0] < 0.5, x[:, 0] >= 0.5
+one = [metrics.coverage(single.predict(x[half], seed=seed), y[half]) for half in halves]
+many = [metrics.coverage(varying.predict_distribution(x[half]), y[half]) for half in halves]
+report.numbers(single_noise=one, varying_noise=many)
+if run.gives_verdicts:
+    assert one[0] > 0.96 and one[1] < 0.86 and abs(many[0] - many[1]) < 0.05
+
+# %% [markdown] tags=["solution"]
+# One noise level is too wide on the left and too narrow on the right, though its average looks fine. The regressor covers
+# both halves equally often. It need not hit 90%, since a few hundred held-out rows set its width only roughly.
+
+# %% [markdown]
+# ## Further reading
+#
+# - {cite:t}`mackay1992` infers a network's prior and noise from the evidence.
+# - {cite:t}`lakshminarayanan2017` introduce deep ensembles, on which this chapter's control is built.
+# - {cite:t}`gneiting2007` give the theory of scores that, like the log-likelihood, reward honest uncertainty.
+# - {cite:t}`foong2019` introduce gap splits, and show where mean-field posteriors fail on them.
+# - The {ref}`benchmarks <table-rivals>` run the regressor beside boosted trees, a Gaussian process and a sampled ensemble.
+
+# %% [markdown] tags=["appendix"]
+# ## Full results
+#
+# (table-details)=
+# ### The regressor, step by step
+#
+# **1. Inputs.** A number enters standardised, and in the *piecewise linear encoding* of {cite:t}`gorishniy2022`. Each piece between two
+# quantiles gets an input that is 0 below it, 1 above it, and linear between. A jump then takes one large weight, even in a linear model.
+
+# %% tags=["hide-input"]
+column = np.linspace(0, 1, 200) ** 2  # skewed: most of its values are small
+target = column + (column > 0.3)  # a slope, and a jump
+
+knots = np.quantile(column, np.linspace(0, 1, 13))
+ramps = ((column[:, None] - knots[:-1]) / np.diff(knots)).clip(0, 1)
+
+
+def linear_fit(inputs):
+    inputs = np.column_stack([inputs, np.ones(len(inputs))])
+    return inputs @ np.linalg.lstsq(inputs, target, rcond=None)[0]
+
+
+assert np.std(linear_fit(ramps) - target) < np.std(linear_fit(column) - target) / 2
+
+fig, (left, right) = report.figure(1, 2)
+left.plot(column, ramps, color="0.7", linewidth=0.9)
+left.plot(column, ramps[:, 6], color=report.COLORS["10%"], linewidth=2)
+left.set(xlabel="the column's value", ylabel="input to the model", title="Twelve pieces")
+right.plot(column, target, ".", color=report.COLORS["data"], markersize=3, label="target")
+right.plot(column, linear_fit(column), "--", color=report.COLORS["BNN"], label="from the value")
+right.plot(column, linear_fit(ramps), color=report.COLORS["10%"], label="from the pieces")
+right.set(xlabel="the column's value", ylabel="target", title="Two linear fits")
+fig.legend(loc="outside upper center", ncols=3)
+report.glue_figure("ramps", fig)
+
+# %% [markdown]
+# ```{glue:figure} ramps
+# :name: fig-ramps
+# :alt: Left, twelve curves that each rise from 0 to 1 over their own stretch of the axis. Right, points with a jump. A straight line misses it, and the fit from the pieces follows it.
+#
+# The pieces of a skewed column lie close together where its values do. The coloured one lets a linear model follow the jump.
+# ```
+#
+# | Kind of cell | Its inputs |
+# |---|---|
+# | A number that occurs in 20 rows or more | Also an *indicator*: 1 for that value, and 0 otherwise |
+# | A date | Also sine waves with the period of a year, a week and a day |
+# | A blank | The column's mean, and an indicator |
+# | Text of up to 100 different values | An indicator each |
+# | Text of more | Indicators for the common ones. The others share one input: how far their other rows lie above a linear model, shrunk the more the fewer they are |
+#
+# **2. Noise.** If a linear model fits the target's log better, $z$ is the standardised log; a signed target gets a curve that is straight in the
+# middle and a log in both tails. A few targets that lie over 50 times further out than the rest, and that no small decision tree explains,
+# are left out with a warning. Several targets each have their own mixture, and a Gaussian copula gives them the correlation that they had in training.
+#
+# So flexible a likelihood can declare a hard region noisy, and stop learning it. So training weights each row by the root of its predicted std,
+# a mild form of the β-NLL loss {cite:p}`seitzer2022`. It can also put a spike on each whole-number grade. So no scale may fall below half the
+# smallest step between two targets, unless the errors themselves are smaller.
+#
+# **3. Folds.** At most 4,000 rows are held out in all. A network has two hidden layers of 64 units, or three from 5,000 rows.
+#
+# **4. Training.** Neighbouring pieces are strongly correlated, which makes the loss a narrow, slanting valley. SOAP {cite:p}`vyas2025` is Adam in coordinates
+# that are rotated to follow it. The result is a running average of the weights. A *group lasso* {cite:p}`yuan2006` penalises the length of the vector of weights
+# that leave each input. Up to 10,000 rows a weak and a strong one train side by side, until one falls behind. Training stops once 40% more
+# steps have gained less than 0.015 nats a held-out row.
+#
+# **5. Calibration.** The held-out rows choose how heavy the tails are, and a factor and a floor for the scales. They aim at the intervals of 80% to 95%.
+#
+# **6. Laplace.** Each row's own noise takes the place of $\sigma_y$, and a sample of 4,000 rows stands for a larger table. Ordinary rows say nothing about gaps, so
+# the eight networks get prior variances that range over four orders of magnitude. Each column also has an input for its distance from the nearest training value.
+# That is zero in every training row, so its weights keep their prior, which is the wider the more the column's effect bends elsewhere.
+#
+# **7. Gaps.** The depth $d$ is 0 within 0.05 stds of a training value, and 1 from 0.3 stds. The effect $b$ is measured at eight usual values of the column; if several columns are in a gap they vary together, and the deepest sets $d$. The networks
+# get unequal shares of $V_\text{gap}$, so that some stay sharp. Its form and numbers were chosen on gap splits of 16 other problems, nine real and seven simulated.
+#
+# A new category, a new blank or a value far out of range needs no posterior to be noticed. The model tries the eight usual values in that cell, widens its
+# interval by how much their predictions differ, and warns. {meth}`~pbnn_core.PBNNRegressor.unfamiliar` lists those rows.
+#
+# (uci-tables)=
+# ### The eight tables
+#
+# | Table | Rows | What is predicted |
+# |---|---|---|
+# | `concrete` | 1,030 | The strength of a concrete mixture |
+# | `energy` | 768 | The heating load of a building |
+# | `wine` | 1,599 | The grade of a red wine |
+# | `yacht` | 308 | The resistance of a yacht's hull |
+# | `kin8nm` | 8,192 | The position of a simulated robot arm |
+# | `naval` | 11,934 | The decay of a compressor in a ship's turbine |
+# | `power` | 9,568 | The output of a power plant |
+# | `protein` | 45,730 | The error of a predicted protein structure |
+#
+# The benchmark has 20 standard splits (5 for `protein`). We take the first five of the four small tables, and the first of the four large
+# ones. The `paper` profile takes 20 and five.
+#
+# One default setting serves every table. We chose it on some twenty other tables, and on validation rows of
+# six of these eight that lie in none of their first five test sets. That is not a clean separation, since
+# it was poor test scores on `energy`, `yacht`, `naval` and `protein` that sent us
+# looking for faults. Test scores also made us reject a narrower calibration. The rule for stopping and the size of the posterior were chosen on six other problems; the rule was then made more patient where there is little noise, because of `energy`.
+#
+# - *MC dropout* {cite:p}`gal2016` switches off random units of a network at test time, as dropout does in training,
+#   and averages many such passes.
+# - *Deep ensembles* {cite:p}`lakshminarayanan2017` average plain networks, each of which predicts a mean and a variance.
+# - *NGBoost* {cite:p}`duan2020` and *WGBoost* {cite:p}`matsubara2024` use no network. They add up many small decision
+#   trees, which together predict a distribution.
+#
+# The scores of MC dropout are its tuned ones {cite:p}`gal_benchmarks`, on exactly these splits, all 20. The others
+# are as tabulated by {cite:t}`matsubara2024`, and followed the same protocol, perhaps with other rows. Below,
+# ± is the standard error over splits or seeds.
+
+# %% tags=["hide-input"]
+ours = by_table(uci, "log-likelihood", report.mean_and_error)["default"].to_frame("ours")
+title = "Test log-likelihood, nats a row (higher is better)"
+report.table(ours.join(published["log-likelihood"]), title=title)
+
+typical = {
+    "ours": by_table(uci, "RMSE")["default"].map("{:.3g}".format),
+    "best of the four": best_rmse.map("{:.2f}".format).replace("nan", "under 0.005"),
+}
+title = "Test RMSE, in the target's units (lower is better)"
+report.table(pd.DataFrame(typical, uci["name"].unique()), title=title)
+
+for score in ("log-likelihood", "coverage"):
+    both = by_table(uci, score, report.mean_and_error).set_axis(["steps 1 to 5", "default"], axis=1)
+    report.table(both, title=f"Test {score}, without the Bayesian steps and with them")
+if run.gives_verdicts:
+    assert likelihood["default"]["naval"] > math.log(1000) and coverage.min() > 0.86
+    assert set(coverage.index[coverage > 0.94]) == {"energy", "naval"}
+
+# %% [markdown] tags=["finding"]
+# The default beats tuned MC dropout in log-likelihood on {glue:text}`over-dropout` tables. Our splits are not the published 20, so ignore small differences.
+# {cite:t}`matsubara2024` lists further methods, some of which do better on some tables. These are whole methods, and not posteriors: MC dropout's
+# network has one hidden layer and Gaussian noise. Discount `naval`, whose targets lie on a grid with steps far larger than our errors.
+#
+# The 90% intervals cover 86% to 94% on {glue:text}`covered` tables. On `energy` and `naval`, which have almost no
+# noise, they are too wide. Calibration aims at levels of 80% to 95%, and is less exact at others: the intervals that
+# claim 50% cover {glue:text}`half-coverage` on average.
+
+# %% [markdown]
+# (ablation)=
+# ### What each part is worth
+#
+# These are the first two splits of the small tables, which is too few to rank close scores. The plain ensemble has the same layers and eight networks, but standardised
+# inputs only, one Gaussian noise level and a fixed 1,500 steps. The last column is the default with the paper's posterior in place of the Laplace one.
+
+# %% tags=["hide-input"]
+title = "Test log-likelihood on the same rows, nats a row (higher is better)"
+report.table(ladder.rename(columns={"calibrated": "steps 1 to 5"}), title=title)
+
+# %% [markdown]
+# (gap-tables)=
+# ### The gaps, table by table
+#
+# The four inputs are evenly spaced from a table's first to its last, and a table gives 1,000 rows at most.
+
+# %% tags=["hide-input"]
+title = "Over all gaps: log-likelihood in nats a row, and coverage of the 90% intervals"
+report.table(
+    overall.rename(KINDS | {"with allowance": "with step 7"}).rename_axis(None), title=title
+)
+for score, frame in in_gaps.items():
+    report.table(frame[list(KINDS)].rename(columns=KINDS), title=f"Test {score}, over four gaps")
 
 # %% [markdown]
 # (images)=
-# ## Images, familiar and not
+# ### Images, familiar and not
 #
 # A classifier must name one of its classes, whatever it is shown. We should like it at least to be unsure about an
 # input that is unlike all its training data, which is called *out of distribution*. To test that, we train a small
@@ -669,7 +894,7 @@ if run.gives_verdicts:
 #
 # $$
 # H[\bar p] = \underbrace{H[\bar p] - \overline{H[p_k]}}_{\text{epistemic}}
-# + \underbrace{\overline{H[p_k]}}_{\text{ambiguity of the image}}.
+# + \underbrace{\overline{H[p_k]}}_{\text{ambiguity}}.
 # $$ (entropy-split)
 #
 # The epistemic part is also called the *mutual information* between the class and the weights. Two draws that are
@@ -678,10 +903,12 @@ if run.gives_verdicts:
 # %%
 draws = torch.tensor([[0.99, 0.01], [0.01, 0.99]])  # each is sure, and they disagree
 split = pb.Predictive(draws.log().view(1, 2, 1, 2), pb.CategoricalLikelihood())
-assert abs(split.epistemic_entropy - (math.log(2) + (draws * draws.log()).sum(1).mean())) < 1e-6
+by_hand = math.log(2) + (draws * draws.log()).sum(1).mean()
+report.numbers(by_hand=by_hand, package=split.epistemic_entropy)
+assert abs(split.epistemic_entropy - by_hand) < 1e-6
 
 # %% [markdown]
-# From here on we use the paper's mean-field posterior and no recipe. {class}`~pbnn_core.PartialBayes` takes any torch
+# This section and the next two use the paper's mean-field posterior. {class}`~pbnn_core.PartialBayes` takes any torch
 # module as it is, including layers such as batch normalisation, which standardises a layer's outputs over the rows of a batch.
 # This is the network:
 
@@ -705,7 +932,7 @@ def cnn():
 # | plain network | One of those three |
 # | BNN | One network with all its weights Bayesian |
 #
-# As {ref}`chapter 4 advised <advice>`, the point weights of the first three get that prior too, as weight decay.
+# As {ref}`chapter 5 advised <advice>`, the point weights of the first three get that prior too, as weight decay.
 # A full BNN has no point weights that could work around a bad prior. To be fair to it, we hold out 1,000 training
 # images, and let them choose its prior's std.
 #
@@ -796,7 +1023,7 @@ for i, (ax, title) in enumerate(zip(axes, ["Digits", "Clothes"], strict=True)):
         ax.plot(levels, above, style, color=report.COLORS[model], label=NAMES.get(model, model))
     ax.set(title=title, xlabel="entropy, nats", xlim=(0, math.log(10)), ylim=(0, 1))
 axes[0].set_ylabel("share of images above it")
-axes[0].legend()
+fig.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
 report.glue_figure("entropy", fig)
 
 # %% [markdown]
@@ -833,9 +1060,9 @@ if run.gives_verdicts:
 
 # %% [markdown]
 # (sequences)=
-# ## A sequence in, twelve numbers out
+# ### A sequence in, twelve numbers out
 #
-# Two more items on the paper's list are sequences and many outputs, and a forecast has both. Our series is the
+# The paper leaves sequences and many outputs untried, and a forecast has both. Our series is the
 # concentration of CO₂ at Mauna Loa, in parts per million (ppm), which rises every year and swings with the seasons.
 # The network is an *LSTM* (long short-term memory) {cite:p}`hochreiter1997`, a recurrent network that reads a sequence one step at a time and keeps a summary of what
 # it has read. It reads the last 24 monthly changes, and forecasts the next 12 months at once. Far months are harder
@@ -923,7 +1150,7 @@ report.glue_figure("co2", fig)
 # %% [markdown]
 # ```{glue:figure} co2
 # :name: fig-co2
-# :alt: A rising seasonal wave from 1990 to 2001 with forecasts that follow it. Below, the errors against bands that widen through each year; in some years the points leave the band.
+# :alt: A rising seasonal wave from 1990 to 2001 with forecasts that follow it. Below, the errors against bands that widen through each year; in some years the dots leave the band.
 #
 # Each year forecast from the December before it, with 90% intervals. The lower panel shows the same with the forecast
 # subtracted.
@@ -944,9 +1171,9 @@ if run.gives_verdicts:
 
 # %% [markdown]
 # (priors)=
-# ## The effect of the prior
+# ### The effect of the prior
 #
-# The last item on the list is the prior. Few of us have real beliefs about a network's weights, so it matters how
+# Few of us have real beliefs about a network's weights, so it matters how
 # much the choice changes the result. We try three Gaussians of very different widths, and two priors that favour
 # small weights while allowing a few large ones. One is the *scale mixture* of {cite:t}`blundell2015`, a blend of a
 # wide Gaussian and a narrow one. The other is the Laplace *distribution*, with density $e^{-|w|} / 2$, which shares
@@ -962,7 +1189,7 @@ PRIORS = {
 }
 
 # %% [markdown]
-# We go back to `concrete`, on its first three splits, with the paper's method and no recipe. The models are an
+# We take `concrete`, on its first three splits, with the paper's method. The models are an
 # ensemble of three networks with a Bayesian tenth each, and one full BNN. Each network has two hidden layers of 64
 # units and learns one noise level. As in the paper, the point weights have no prior.
 
@@ -1009,64 +1236,10 @@ if run.gives_verdicts:
 # The prior matters little to the partial ensemble, which beats the full BNN under all five. Its log-likelihood moves
 # by {glue:text}`prior-range` nats across them, less than its largest standard error, and the full BNN's moves by
 # {glue:text}`bnn-prior-range`. That is convenient, and also a warning. Nine weights in ten have no prior, and chapter
-# 4 showed that they learn to work around the tenth. So the prior of a partial network is a poor way to state what you
+# 5 showed that they learn to work around the tenth. So the prior of a partial network is a poor way to state what you
 # know.
 
 # %% [markdown]
-# ## What to take away
-
-# %% [markdown] tags=["finding"]
-# - For new rows like the old ones, spend your effort on the inputs, the noise and calibration. A plain ensemble with
-#   those does as well as one with Bayesian weights.
-# - For rows in a gap, a Laplace posterior helps a little, and an allowance for what the gap may hide helps more. The
-#   intervals then hold on average, but can still be too narrow in one gap.
-# - The paper's method runs on convolutional and recurrent networks as they are. It had no clear lead over a plain
-#   ensemble on the images, and its forecasts were still too sure.
-
-# %% [markdown]
-# The {doc}`next chapter <08_your_own_data>` applies the regressor to a table of your own.
-#
-# ## Exercises
-#
-# **1.** A model is fitted to $z = (y - a) / b$. What is its log-likelihood in the units of $y$?
-#
-# ```{dropdown} Solution
-# $p(y) = p(z) / b$, so subtract $\log b$. That is why `naval`, whose targets lie within 0.05 of one
-# another, has positive log-likelihoods.
-# ```
-#
-# **2.** A perfectly calibrated model is tested on 155 rows. How far from 90% may its coverage be?
-#
-# ```{dropdown} Solution
-# The standard error is $\sqrt{0.9 \times 0.1 / 155} = 2.4$ points, so anything from 85% to 95% is
-# ordinary. Five splits of `yacht` have that many test rows.
-# ```
-#
-# **3.** Why is the epistemic share of a plain network exactly 0, even on clothes?
-#
-# ```{dropdown} Solution
-# It has one draw, so $\bar p = p_1$ in {eq}`entropy-split`. It can be unsure, but it cannot tell an
-# ambiguous image from an unfamiliar one.
-# ```
-#
-# **4.** In step 6, let a network have one Bayesian weight, and $J(x_i) = 0$ at every training row. What is $v(x)$ at
-# a new input with $J(x) = 2$? How does it change with ten times as many such rows?
-#
-# ```{dropdown} Solution
-# The sum in $\Sigma$ is zero, so $\Sigma = \sigma_0^2$ and $v(x) = 4 \lambda \sigma_0^2$. More rows of the same kind
-# change nothing. In a gap the prior sets the width of the interval, however large the table is.
-# ```
-#
-# ## Further reading
-#
-# - {cite:t}`lakshminarayanan2017` introduce deep ensembles, the control of this chapter.
-# - {cite:t}`gneiting2007` give the theory of *proper* scores, which, like the log-likelihood, reward a forecaster for
-#   being honest.
-# - {cite:t}`gorishniy2022` compare ways to feed a table's numbers to a network, and {cite:t}`seitzer2022` show how
-#   learning the noise can go wrong.
-# - {cite:t}`foong2019` introduce gap splits, and show where mean-field posteriors fail on them.
-# - The {ref}`benchmarks <table-rivals>` set the regressor beside boosted trees, a Gaussian process and a sampled ensemble.
-#
 # How this page was made:
 
 # %% tags=["hide-cell", "nbval-ignore-output"]

@@ -21,8 +21,8 @@
 #
 # ## Fit and predict
 #
-# Installing the package (`pip install .` in a clone) gives you the command `pbnn`, which works in
-# any folder.
+# Download the package, <!-- wheel -->, and install that file with `pip install`. This gives you the command `pbnn`, which
+# works in any folder.
 #
 # ```bash
 # pbnn fit sales.csv --target price --ignore id --out model.safetensors
@@ -45,7 +45,7 @@
 #
 # ## Ask for a report
 #
-# In a clone, one command runs this chapter on your file:
+# In a {doc}`clone of the repository <../run>`, one command runs this chapter on your file:
 #
 # ```bash
 # make report DATA=sales.csv TARGET=price IGNORE=id
@@ -58,26 +58,8 @@
 #   rows, a fifth of them);
 # - `model.safetensors`, fitted on all rows, for `pbnn predict` or {func}`pbnn_core.load`.
 #
-# | `pbnn` | `make report` | Meaning |
-# |---|---|---|
-# | `TABLE` | `DATA` | A CSV, TSV, whitespace-separated or xlsx file, of 200 MB at most. |
-# | `--target` | `TARGET` | The column to predict. Rows where it is blank are not learned from; the report predicts them. |
-# | `--ignore` | `IGNORE` | Columns, separated by commas, to hide from the model. Name your identifiers here, and anything that gives the target away. |
-# | `--groups` | `GROUPS` | A column such as the patient, if its rows are alike and you will predict for new patients. It is not an input. A group is held out as a whole. |
-# | `--weights` | | A column that says how much each row counts: 2 is the row given twice. It is not an input. |
-# | `--task` | `TASK` | `classification`, if the target's numbers are class codes. A text target always is. |
-# | `--out` | `OUT` | The file to write; for the report, the folder. It replaces earlier results, and no other file. A link or a pipe is written to. |
-# | `--coverage` | | The level of the intervals that `pbnn predict` writes, such as 0.95. |
-# | | `PREDICT` | A second file, whose rows get predictions too. |
-# | `--seed`, `--device` | `SEED`, `DEVICE`, `JOBS` | As for `make book`. |
-# | `--day-first`, `--decimal`, … | `DAY_FIRST`, `DECIMAL`, … | The options of {func}`~pbnn_core.datasets.read_table`. You need one only if a warning or an error names it. |
-#
-# A spreadsheet program drops the zeros of `007` when it opens a CSV file, and would run `=1+1`, so
-# text of the second kind is written with an apostrophe in front. `pbnn predict --out new.xlsx` keeps
-# both as they are. A CSV file is written with commas between its cells, and its new numbers have decimal points.
-#
-# What follows is the report for an example: the `concrete` table, with an identifier added and a few
-# strengths blanked out. Your own report has the same sections, less the notes headed "The method".
+# The commands have {ref}`more options <table-options>`. What follows is the report for an example: the `concrete` table, with an identifier added and a few
+# strengths blanked out. Your own report has the same sections, with {ref}`a few more tables <example-tables>`, and without the notes headed "The method".
 # The folded cells hold the code, and they write the verdict from the results. In a downloaded notebook, set `data`,
 # `target` and `options` in the next cell to get the verdict on your own table, with `profile = "full"`. Name a `folder`
 # to keep the model and the predictions.
@@ -111,11 +93,13 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import pbnn_core as pb
 from pbnn_core import report
+from pbnn_core.report import read_problem  # now, lest a warning of its imports pass for the table's
 
 run = pb.runs.start(profile, device, seed)
 scratch = tempfile.TemporaryDirectory()
 out = Path(folder or scratch.name)
-if not data:
+is_example, put_off = not data, []
+if is_example:
     X, y = pb.datasets.load("concrete", as_frame=True)
     example = X.assign(strength=y.mask(y.index % 206 == 0), batch=[f"B{i:04}" for i in y.index])
     data = Path(scratch.name, "concrete.csv")
@@ -123,11 +107,12 @@ if not data:
 
 with warnings.catch_warnings(record=True) as doubts:
     warnings.simplefilter("always", UserWarning)
-    problem = report.read_problem(data, target, **options)
+    problem = read_problem(data, target, **options)
 known, classify = problem.known, problem.is_classification
 X, y = known[problem.features], known[target].to_numpy()
 classes = np.unique(y) if classify else None
-settings = {"steps": run.size(quick=20, full=None), "device": str(run.device)}
+settings = run.size(quick={"steps": 20, "hidden": (16,), "members": 4}, full={})
+settings["device"] = str(run.device)
 
 # %% tags=["hide-cell"]
 # The rivals: scikit-learn's models at their usual settings, on standardised and one-hot columns.
@@ -150,6 +135,7 @@ def rivals(train, test, seed):
     seen, unseen = encoder.fit_transform(plain.iloc[train]), encoder.transform(plain.iloc[test])
     leaf = int(np.clip(len(train) // 20, 2, 20))  # the usual 20 rows would stunt a small table
     trees = {"min_samples_leaf": leaf, "early_stopping": False, "random_state": seed}
+    trees["max_iter"] = run.size(quick=10, full=100)
     if not classify:
         linear = RidgeCV(np.logspace(-3, 3, 13))
         models = HistGradientBoostingRegressor(**trees), linear, DummyRegressor()
@@ -225,6 +211,26 @@ def human(value, like=None):
     size = abs(value if like is None else like)
     decimals = 2 - int(np.floor(np.log10(size))) if 0 < size < np.inf else 0
     return f"{round(value, decimals) + 0:,.{max(decimals, 0)}f}"
+
+
+def table(frame, title):
+    """Your report shows each table in its place. The example keeps them for its last section."""
+    if is_example:
+        put_off.append((frame, title))
+    else:
+        report.table(frame, title=title)
+
+
+def bars(name, labels, lengths, texts, axis_label):
+    """The first bar is the one to compare the others with."""
+    fig, ax = report.figure(height=0.9 + 0.3 * len(labels))
+    colors = [report.COLORS["10%"]] + [report.COLORS["NN"]] * (len(labels) - 1)
+    ax.bar_label(ax.barh(range(len(labels)), lengths, color=colors), texts, padding=3)
+    short = [label[:36] + "…" * (len(label) > 36) for label in labels]
+    ax.set_yticks(range(len(labels)), short, parse_math=False)
+    ax.set(xlabel=axis_label, xticks=[], ylim=(len(labels) - 0.5, -0.5))
+    ax.margins(x=0.15)
+    report.glue_figure(name, fig)
 
 
 def percent(share):
@@ -319,9 +325,13 @@ display(
     raw=True,
 )
 
+# %% [markdown] tags=["book-only"]
+# The *typical error* is the root mean square error. An interval that is "too wide" errs on the safe side. The regressor's own
+# calibration is only approximate, and this is what the report is for: it measures the result on rows that had no part in the fit.
+
 # %% [markdown]
 # This holds for new rows that are like yours. If your rows form a time series, the future is harder to
-# predict, and this verdict is too kind. So it is if they come in groups, such as several visits of one
+# predict, and this verdict is too kind. It is also too kind if they come in groups, such as several visits of one
 # patient, unless you named the column of groups.
 #
 # ## What was read
@@ -342,7 +352,11 @@ columns = {
     "distinct values": known.nunique().map("{:,}".format),
     "blank": known.isna().sum().map("{:,}".format),
 }
-report.table(pd.DataFrame(columns, known.columns), title="The columns of the rows with a target")
+columns = pd.DataFrame(columns, known.columns)
+if is_example:
+    for (role, kind), same in columns.groupby(["role", "kind"], sort=False):
+        print(f"{role}, {kind}: {', '.join(same.index)}")
+table(columns, "The columns of the rows with a target")
 
 # %% [markdown]
 # ## How accurate is it?
@@ -366,16 +380,37 @@ report.table(pd.DataFrame(columns, known.columns), title="The columns of the row
 # equally good, $\bar d$ would lie within two standard errors of zero about 19 times in 20. That is only a guide, since
 # the five models share training rows, and so the $d_i$ are not quite independent.
 # ```
+#
+# Here are two imaginary models, of which one is a little better on every kind of row. Only the paired standard error is small enough to show it.
+
+# %% tags=["book-only"]
+rng = np.random.default_rng(0)
+difficulty = rng.exponential(1, 200)  # which both models share
+one, other = difficulty + rng.normal([[0.5], [0.6]], 0.15, (2, 200))
+
+unpaired, paired = np.hypot(stats.sem(one), stats.sem(other)), stats.sem(other - one)
+report.numbers(lead=(other - one).mean(), unpaired_error=unpaired, paired_error=paired)
+assert 2 * paired < (other - one).mean() < 2 * unpaired
 
 # %% tags=["hide-input"]
 title = f"on {len(results):,} held-out rows, of {len(known):,}"
 title = f"Scores {title}" if classify else f"Errors in the target's units, {title}"
-report.table(pd.DataFrame(scores, MODELS), title=title)
+table(pd.DataFrame(scores, MODELS), title)
+measure, power = ("Brier score", 1) if classify else ("typical error", 0.5)
+label = f"{measure} on held-out rows (lower is better)"
+bars("own-errors", MODELS, squared.mean(0) ** power, scores[measure], label)
+
+# %% [markdown]
+# ```{glue:figure} own-errors
+# :name: fig-own-errors
+# :alt: Four horizontal bars: the held-out error of this model, of gradient boosting, of a linear model and of a constant guess.
+#
+# The model and its three baselines, on the same held-out rows.
+# ```
 
 # %% [markdown] tags=["regression"]
-# Lower is better for both. The *typical error* is the root of the
-# mean squared error (RMSE), in which a few large misses count for much. Half of the predictions miss by
-# less than the *median error*.
+# The *typical error* is the root mean square error (RMSE), in the target's units. A few large misses count for much in it.
+# So the table of errors also has the *median error*, which half of the predictions stay below.
 #
 # ## Can you trust the intervals?
 #
@@ -398,8 +433,8 @@ report.table(pd.DataFrame(scores, MODELS), title=title)
 # ```{admonition} The method: is a miss more than chance?
 # Even a perfect 90% interval will not hold exactly 90% of a finite sample. Each row is like a toss of a coin that lands
 # heads nine times in ten, so over $N$ rows the coverage has the standard error $\sqrt{0.9 \times 0.1 / N}$. That is three
-# percentage points for 100 rows, and one for 1,000. The report calls an interval too narrow or too wide only if a
-# binomial test rules out chance, and the miss is also large enough to matter: over two points.
+# percentage points for 100 rows, and one for 1,000. The report calls an interval too narrow or too wide only if such a
+# coin would rarely miss by that much (a *binomial test*), and the miss is also large enough to matter: over two percentage points.
 # ```
 
 # %% tags=["hide-input"]
@@ -467,12 +502,20 @@ report.glue_figure("own-data", fig)
 # %% tags=["hide-input"]
 before = squared[:, 0].mean()
 after = (before + matters["growth"]).clip(lower=0)
-errors = pd.concat([pd.Series({"(none)": before}), after.head(10)]) ** (1 if classify else 0.5)
-name = "Brier score" if classify else "typical error"
-table = errors.map(human).to_frame(name).rename_axis(columns="shuffled column")
-table["clearly grows"] = ["", *matters["clear"].head(10).map({True: "yes", False: "no"})]
-title = "Held-out error with one column shuffled (the higher, the more it matters)"
-report.table(table, title=title)
+errors = pd.concat([pd.Series({"(none)": before}), after.head(10)]) ** power
+ranking = errors.map(human).to_frame(measure).rename_axis(columns="shuffled column")
+ranking["clearly grows"] = ["", *matters["clear"].head(10).map({True: "yes", False: "no"})]
+table(ranking, "Held-out error with one column shuffled (the higher, the more it matters)")
+label = f"{measure} with that column shuffled"
+bars("own-importance", errors.index, errors, ranking[measure], label)
+
+# %% [markdown]
+# ```{glue:figure} own-importance
+# :name: fig-own-importance
+# :alt: Horizontal bars: first the error with no column shuffled, and then the error with each column shuffled, largest first.
+#
+# The further a bar reaches beyond the first, the more the model relies on that column.
+# ```
 
 # %% [markdown]
 # ## Predictions
@@ -534,30 +577,78 @@ report.write_predictions(pd.concat(rows), pd.concat(answers), out / "predictions
 # `pbnn predict`, `read_table` sees only the new file, so it may need `text=` or `day_first=`.
 # ````
 #
-# **3.** You can afford to measure one more of the blank rows. Which should it be?
+# **3.** You can afford to measure one more of the rows with no target. Which should it be?
 #
 # ```{dropdown} Solution
 # The one that the model is least sure about for want of data: the largest
 # `model.predict_distribution(rows).epistemic_std`. A wide interval alone may be noise, which no
 # measurement removes. To seek the largest target instead, draw one function with
-# `.sample(1, noise=False)` and take the row where it peaks.
+# `.sample(1, noise=False)` and take the row where it peaks. That favours rows that are promising or uncertain, and is
+# the *Thompson sampling* of {doc}`chapter 17 <../scores/17_bandits>`.
 # ```
 #
-# **4.** In the example, `batch` is a different code in every row. Suppose that it were a number instead, and that the
-# rows had been numbered in order of strength. What would the report show if you forgot to ignore it?
-#
-# ```{dropdown} Solution
-# A very small error, with `batch` far ahead of every other column in importance. The number gives the target away, and
-# cross-validation cannot notice, because it does so in the held-out rows too. Only you know that a new mixture
-# would have no such number.
-# ```
-#
+# **4.** Suppose that the concrete mixtures had been numbered in order of strength, and that you forgot to ignore that number.
+# Add such a column, and train a `pb.PBNNRegressor` with it and without. Does the held-out error warn you?
+
+# %% tags=["solution", "book-only"]
+if is_example:
+    mixes, strength = pb.datasets.load("concrete", as_frame=True)
+    train, test = pb.datasets.standard_splits(len(mixes))[0]
+    small = {"steps": run.size(quick=5, full=200), "hidden": (16,), "members": 3, "fraction": 0}
+    found = {}
+    for name, rows in {"honest": mixes, "leaky": mixes.assign(number=strength.rank())}.items():
+        fitted = pb.PBNNRegressor(**small, random_state=seed)
+        fitted.fit(rows.iloc[train], strength.iloc[train])
+        found[name] = pb.metrics.rmse(fitted.predict_distribution(rows.iloc[test]), strength[test])
+    report.numbers(**found)
+    if run.gives_verdicts:
+        assert found["leaky"] < found["honest"] / 4
+
+# %% [markdown] tags=["solution", "book-only"]
+# No: the error looks wonderful. The number gives the target away in the held-out rows too, so no test on this table can
+# notice. Only you know that a new mixture would have no such number. The one clue is that `number` would lead every other
+# column in importance.
+
+# %% [markdown] tags=["book-only"]
 # ## Further reading
 #
 # - {cite:t}`friedman2001` introduces gradient boosting, the strongest of the report's baselines.
 # - {cite:t}`breiman2001` introduces permutation importance, for random forests.
 # - {cite:t}`gneiting2007` explain which scores reward honest probabilities, and why.
 # - The {ref}`benchmarks <table-rivals>` compare the regressor with other methods for tables.
+
+# %% [markdown] tags=["appendix", "book-only"]
+# ## Full results
+#
+# (table-options)=
+# ### The commands' options
+#
+# | `pbnn` | `make report` | Meaning |
+# |---|---|---|
+# | `TABLE` | `DATA` | A CSV, TSV, whitespace-separated or xlsx file, of 200 MB at most. |
+# | `--target` | `TARGET` | The column to predict. Rows where it is blank are not learned from; the report predicts them. |
+# | `--ignore` | `IGNORE` | Columns, separated by commas, to hide from the model. Name your identifiers here, and anything that gives the target away. |
+# | `--groups` | `GROUPS` | A column such as the patient, if its rows are alike and you will predict for new patients. It is not an input. A group is held out as a whole. |
+# | `--weights` | | A column that says how much each row counts: 2 is the row given twice. It is not an input. |
+# | `--task` | `TASK` | `classification`, if the target's numbers are class codes. A text target always is. |
+# | `--out` | `OUT` | The file to write; for the report, the folder. It replaces earlier results, and no other file. A link or a pipe is written to. |
+# | `--coverage` | | The level of the intervals that `pbnn predict` writes, such as 0.95. |
+# | | `PREDICT` | A second file, whose rows get predictions too. |
+# | `--seed`, `--device` | `SEED`, `DEVICE`, `JOBS` | As for `make book`. |
+# | `--day-first`, `--decimal`, … | `DAY_FIRST`, `DECIMAL`, … | The options of {func}`~pbnn_core.datasets.read_table`. You need one only if a warning or an error names it. |
+#
+# A spreadsheet program drops the zeros of `007` when it opens a CSV file, and would run `=1+1`, so
+# text of the second kind is written with an apostrophe in front. `pbnn predict --out new.xlsx` keeps
+# both as they are. A CSV file is written with commas between its cells, and its new numbers have decimal points.
+#
+# (example-tables)=
+# ### The example's other tables
+#
+# Your own report shows each of these in its section.
+
+# %% tags=["hide-input"]
+for frame, title in put_off:
+    report.table(frame, title=title)
 
 # %% [markdown]
 # How this page was made:

@@ -45,6 +45,7 @@ def test_make_report_keeps_names_and_cells_as_text(files):
     assert "&lt;b&gt;price&lt;/b&gt; $x^$ `a` $(shell false)" in page and "<b>price" not in page
     assert "data:image/png" in page and "http" not in page and "{glue" not in page
     assert page.index("The verdict") < page.index("What was read") and "Brier" not in page
+    assert page.count("<table") == 5 and page.count("<img") == 3 and "paired" not in page
     assert not re.search(r"\de[+-]\d", re.sub("base64,[^>]*", "", page))
     table = pd.read_csv(out / "predictions.csv", dtype={"id": str})
     held_out = table[table["model source"] == "held out"]
