@@ -16,21 +16,6 @@ def test_training_stops_once_the_held_out_rows_no_longer_gain(monkeypatch):
     assert model.n_iter_ < len(steps) < 1000  # both lassos together could have taken 2,000
 
 
-def test_a_least_gain_stops_sooner_and_predicts_about_as_well():
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(900, 3))
-    y = x[:, :1] + 0.5 * rng.normal(size=(900, 1))
-    steps, scores = [], []
-    for stop_early in (True, 0.02):
-        model = pb.PartialBayes(lambda: pb.mlp(3, 8, 1), members=4, seed=0)
-        history = pb.fit(model, x[:400], y[:400], steps=400, stop_early=stop_early, seed=0)
-        steps.append(len(history.nll))
-        scores.append(pb.metrics.log_likelihood(model.predict(x[400:], seed=0), y[400:]))
-    assert steps[1] < steps[0] and scores[1] > scores[0] - 0.02
-    with pytest.raises(ValueError, match="stop_early"):
-        pb.fit(model, x, y, stop_early=-0.1)
-
-
 def test_a_common_value_may_have_an_effect_of_its_own():
     rng = np.random.default_rng(0)
     X = np.concatenate([rng.uniform(0, 10, 500), np.full(40, 4.1)])[:, None]

@@ -28,8 +28,6 @@ from pbnn_core.tabular._calibration import CalibratedMixture
 from pbnn_core.tabular._mixture import start_far
 
 _LAPLACE_WEIGHTS = 400  # of a network; the covariances of eight then take 2.7 MB of a file
-_TRIAL_STEPS = 200  # a regressor that is given so many trains patiently, and at a lower rate
-_LEAST_GAIN = 0.015  # nats a held-out row
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -213,16 +211,12 @@ class Estimator(BaseEstimator):
                 raise ValueError("inference='mcmc' holds no rows out, so it cannot take groups")
             return {"steps": langevin.STEPS if self.steps is None else self.steps}
         steps = early_stopping.usual_steps(rows)
-        # Haste would harm a rare class, whose gains are tiny, and the noisy steps of mean-field.
-        is_hasty = is_regressor(self) and self.inference == "laplace"
-        if is_hasty := is_hasty and (self.steps is None or self.steps < _TRIAL_STEPS):
-            steps = min(steps, max(int(28 * rows**0.5), 840))
         if not is_regressor(self):  # a label holds a few bits at most, so it is learned sooner
             steps = min(steps, 1000 + rows // 100)
         return {
             "steps": steps if self.steps is None else self.steps,
-            "stop_early": _LEAST_GAIN if is_hasty else True,
-            "lr": (4.5 if is_hasty else 3) * _checks.positive("lr", self.lr),  # as SOAP bears
+            "stop_early": True,
+            "lr": 3 * _checks.positive("lr", self.lr),  # SOAP bears three times Adam's rate
             "batch_size": self.batch_size,
             "groups": groups,
         }

@@ -39,9 +39,8 @@ class PBNNRegressor(RegressorMixin, Estimator):
             5,000 rows and ``hidden`` is left as it is, and otherwise none.
         prior_std: The std of the Gaussian prior. The points get it too, as weight decay.
         steps: The most training steps; training stops sooner once the held-out rows no longer
-            gain. By default 28 to 40 times the root of the number of rows, within 200 to 10,000.
-            A regressor that is given 200 or more trains at a lower rate, and waits for small gains.
-        lr: Scales the learning rate, which starts at 3 to 4.5 times this and falls on a cosine.
+            gain. By default about 40 times the root of the number of rows, between 200 and 10,000.
+        lr: Scales the learning rate, which starts at three times this and falls on a cosine.
         batch_size: By default 128, or 256 from 5,000 rows.
         samples: Weight draws of each member in a prediction. A Laplace regressor needs them only
             for joint draws.

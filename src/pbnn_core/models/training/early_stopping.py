@@ -26,8 +26,6 @@ _AVERAGED_SHARE = 0.15  # of the steps so far
 _LOOK_FACTOR = 1.2  # between the steps at which the held-out rows are scored
 _AXES_EVERY = 40  # steps, after a few sooner ones
 _PRUNING_MARGIN = 0.2  # nats a row; a run that is so far behind at half time is dropped
-_HASTY_PATIENCE = 1.4  # times the step of the last gain, which is two looks
-_NOISY = 0.5  # nats a row of a table's standardised targets, as with a noise of 15% of their std
 _MANY_ROWS = 10_000  # beyond this the data outweigh either lasso
 
 
@@ -74,10 +72,7 @@ class _Run:
 
 
 class EarlyStopping(Trainer):
-    """The first run trains the model itself. In the end the model gets the best average of any.
-
-    ``stops_early`` may be the least gain that counts, in nats a row.
-    """
+    """The first run trains the model itself. In the end the model gets the best average of any."""
 
     def __init__(
         self,
@@ -86,13 +81,12 @@ class EarlyStopping(Trainer):
         held: HeldOut,
         *,
         steps: int,
-        stops_early: bool | float,
+        stops_early: bool,
         lr: float | None,
         samples: int,
         seed: int,
     ) -> None:
         self.model, self.held, self.steps, self.stops_early = model, held, steps, stops_early
-        self.least_gain = 0 if isinstance(stops_early, bool) else stops_early
         self.factor, is_trained = (
             model.weight_layout.loc.new_zeros(()),
             model.inferred["was_trained"],
@@ -142,23 +136,14 @@ class EarlyStopping(Trainer):
             return
         self.next_look = _LOOK_FACTOR * done
         for run in runs if self.stops_early else ():
-            run.is_active.fill_(not self._is_over(run, done).all())
+            is_outrun = (run.peak < self.score - _PRUNING_MARGIN) & (done > self.steps / 2)
+            has_stalled = done > 2 * run.peak_step + max(self.steps / 8, 60)
+            run.is_active.fill_(not (is_outrun | has_stalled).all())
         self.is_done = not any(run.is_active for run in runs)
-
-    def _is_over(self, run: _Run, done: int) -> Tensor:
-        """For each team, whether the run has stalled or is outrun."""
-        grace, is_behind = max(self.steps / 8, 60), run.peak < self.score - _PRUNING_MARGIN
-        if not self.least_gain:
-            return (done > 2 * run.peak_step + grace) | is_behind & (done > self.steps / 2)
-        has_stalled = (done > _HASTY_PATIENCE * run.peak_step) & (done > run.peak_step + grace)
-        # The last run overfits least, so its lead lasts; but not if there is little noise to fit.
-        is_overtaken = (self.runs[-1].peak > run.peak + self.least_gain) & (run.peak_step < done)
-        is_overtaken &= (self.score < _NOISY) & isinstance(self.model.prior, SparseInputs)
-        return has_stalled | is_overtaken | is_behind & (done > self.steps / 4)
 
     def _look(self, run: _Run, done: int) -> None:
         score = calibration.of(run.average).score(run.average, self.held)
-        is_best, is_peak = score >= self.score, score >= run.peak + self.least_gain
+        is_best, is_peak = score >= self.score, score >= run.peak
         _move(self.best, run.average, is_best[self.held.team])
         self.score[is_best], self.best_step[is_best] = score[is_best], done
         run.peak[is_peak], run.peak_step[is_peak] = score[is_peak], done

@@ -63,7 +63,7 @@ def fit(
     weights: Any = None,
     groups: Any = None,
     per_member: bool = False,
-    stop_early: bool | float | None = None,
+    stop_early: bool | None = None,
     schedule: str | Callable[[int], float] | None = None,
     objective: Objective | None = None,
     callback: Callable[[int, PartialBayes], Any] | None = None,
@@ -110,7 +110,6 @@ def fit(
             that training stops, and the noise is set, for new groups.
         stop_early: Whether to stop once the held-out rows no longer gain. By default it does,
             unless ``steps`` is given. Either way the model gets the weights that served them best.
-            A number, such as 0.01, is the least gain that counts, in nats a row, and stops sooner.
         per_member: ``x`` and ``y`` are tensors ``[members, N, ...]``, a data set for each member.
             So several data sets, splits or seeds train as one batch. Pad a shorter one with any
             valid rows, and give those a weight of 0.

@@ -45,17 +45,14 @@ class Request:
     schedule: str | Callable[[int], float] | None
     objective: Objective | None
     groups: Any
-    stop_early: bool | float | None
+    stop_early: bool | None
     condition: bool
 
     def __post_init__(self) -> None:
         self.steps = None if self.steps is None else _checks.count("steps", self.steps)
         self.lr = None if self.lr is None else _checks.positive("lr", self.lr)
         self.samples = _checks.count("samples", self.samples)
-        if isinstance(self.stop_early, float):
-            _checks.positive("stop_early", self.stop_early)
-        else:
-            _checks.one_of("stop_early (unless it is a gain)", self.stop_early, (None, True, False))
+        _checks.one_of("stop_early", self.stop_early, (None, True, False))
         if not (self.schedule is None or callable(self.schedule)):
             name = "schedule (unless it is a function)"
             _checks.one_of(name, self.schedule, ("constant", "cosine"))
@@ -64,9 +61,7 @@ class Request:
     def optimises(self) -> bool:
         """Whether it asks for something that the sampler does not have."""
         options = self.lr, self.batch_size, self.schedule, self.groups
-        return (
-            any(each is not None for each in options) or bool(self.stop_early) or not self.condition
-        )
+        return any(each is not None for each in options) or self.stop_early or not self.condition
 
 
 class Plan:
