@@ -49,15 +49,15 @@ def test_myst_becomes_plain_markdown(translate, myst, plain):
 
 
 def test_the_verdict_on_a_readers_table_is_computed_and_not_quoted(translate):
-    cells = standalone.notebook(CHAPTERS[5], translate).cells
+    cells = standalone.notebook(CHAPTERS[7], translate).cells
     text = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
-    assert "glue:text" not in CHAPTERS[5].published.with_suffix(".py").read_text("utf-8")
+    assert "glue:text" not in CHAPTERS[7].published.with_suffix(".py").read_text("utf-8")
     assert "its typical error is" in str([cell.get("outputs") for cell in cells])
     assert "*If the target is a class:*\n\nThe *Brier score*" in text
 
 
 def test_addresses_appear_only_when_the_repository_is_known(translate):
-    chapter = CHAPTERS[18]
+    chapter = CHAPTERS[20]
     installer = standalone.notebook(chapter, translate).cells[2].source
     assert "http" not in installer + standalone.links(chapter, "") and "pyro-ppl" in installer
     installer = standalone.notebook(chapter, translate, REPOSITORY).cells[2].source
