@@ -65,6 +65,7 @@ def test_a_page_renders_offline(faults, page):
 
 
 WIDE = f"<tr><th>name</th>{'<td>123456789</td>' * 20}</tr>"
+BROAD = '<th style="min-width: 300px">'
 PLANTED = {
     "bad TeX": r'<p class="math">\(\nosuchmacro\)</p>',
     "a broken link": '<a href="index.html#nowhere">a</a>',
@@ -80,7 +81,7 @@ PLANTED = {
     "a figure that": '<a href="index.html"><img src="../_images/headline.png"></a>',
     "cut off with no sign": f'<table style="display: block; overflow: auto">{WIDE}</table>',
     "row names overprint": f'<table class="dataframe"><tr><th rowspan=2>a</th></tr>{WIDE}</table>',
-    "row names hide": f'<table class="dataframe">{WIDE.replace("name", "name" * 20)}</table>',
+    "row names hide": f'<table class="dataframe">{WIDE.replace("<th>", BROAD)}</table>',
     "a narrow table": f'<div style="width: 250px"><table class="dataframe">{WIDE}</table></div>',
     "type too small": '<figure><img style="width: 99px" src="../_images/headline.png"></figure>',
     "too faint in the light": '<p class="table-title" style="color: #eee">a</p>',
@@ -195,7 +196,7 @@ def test_search_finds_a_term(visit):
 
 def test_the_phone_menu_opens(visit):
     page, _ = visit("book/index.html")
-    link = page.locator(".bd-sidebar-primary a[href*='17_bandits']")
+    link = page.locator(".bd-sidebar-primary a[href$='17_bandits.html']")
     expect(link).not_to_be_in_viewport()
     page.locator("button.primary-toggle:visible").first.click()
     link.click()
