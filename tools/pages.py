@@ -12,6 +12,9 @@ from tools import notebooks
 from tools.notebooks import Notebook
 from tools.options import Chapter
 
+_FOLDED = {"hide-cell", "hide-input"}
+_APART = {"solution", "remove-cell"}
+
 
 def split(notebook: Notebook) -> tuple[list[Any], list[Any]]:
     """The cells of the lecture, and those of the appendix."""
@@ -31,7 +34,7 @@ def results_path(chapter: Chapter) -> Path:
 
 def pages(chapter: Chapter, notebook: Notebook) -> dict[Path, Notebook]:
     """Each page also holds the other's outputs, unseen, so that it can quote what they glue."""
-    lecture, appendix = split(notebook)
+    lecture, appendix = map(_with_folds_joined, split(notebook))
     found = {chapter.published: _with_solutions_folded(lecture) + _unseen(appendix)}
     if appendix:
         for cell in (cell for cell in appendix if cell.cell_type == "markdown"):
@@ -54,6 +57,24 @@ def _unseen(cells: list[Any]) -> list[Any]:
     for cell in code:
         cell.metadata["tags"] = ["remove-cell"]
     return code
+
+
+def _with_folds_joined(cells: list[Any]) -> list[Any]:
+    """Folded code that shows nothing goes into the fold that follows it."""
+
+    def is_folded(cell: Any) -> bool:
+        tags = set(notebooks.tags(cell))
+        return cell.cell_type == "code" and bool(tags & _FOLDED) and not tags & _APART
+
+    joined: list[Any] = []
+    for cell in cells:
+        follows_fold = joined and is_folded(cell) and is_folded(joined[-1])
+        if follows_fold and all(map(notebooks.name_of, joined[-1].outputs)):
+            earlier = joined.pop()
+            cell.source = f"{earlier.source}\n\n{cell.source}"
+            cell.outputs = earlier.outputs + cell.outputs
+        joined.append(cell)
+    return joined
 
 
 def _with_solutions_folded(cells: list[Any]) -> list[Any]:

@@ -13,7 +13,7 @@ document.addEventListener("DOMContentLoaded", () => {
   const hints = new Map();
   const observer = new ResizeObserver(() => {
     for (const [block, hint] of hints) {
-      const parts = [block, ...block.querySelectorAll("mjx-container, table")];
+      const parts = [block, ...block.querySelectorAll("mjx-container[display], table")];
       hint.hidden = !parts.some((part) => part.scrollWidth > part.clientWidth + 1);
     }
   });
