@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 import pbnn_core as pb
-from pbnn_core.report import COLORS
 from tools import store
 from tools.options import ROOT, read
 
@@ -141,7 +140,7 @@ def write_script(root: Path) -> None:
         "fractions": list(FRACTIONS),
         "sizes": SIZES,
         "steps": [STEPS, LONGER * STEPS],
-        "colors": {key: COLORS[method] for key, method in colors.items()},
+        "colors": {key: pb.report.COLORS[method] for key, method in colors.items()},
         "functions": functions,
     }
     text = json.dumps(content, separators=(",", ":"), allow_nan=False)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from markdown_it import MarkdownIt
 
+from pbnn_core import report
 from pbnn_core._command import _options
 from pbnn_core._files import write_atomically
-from pbnn_core.tabular import read_problem
 from tools import notebooks
 from tools.execute import execute
 from tools.options import ROOT, Refused, all_chapters
@@ -46,7 +46,9 @@ def make(variables: Mapping[str, str], profile: str, device: str, seed: int, job
         if "predict" in options:
             options["predict"] = str(Path(options["predict"]).expanduser().resolve())
         with _options.plain_warnings(str.upper):
-            problem = read_problem(data, target, **options)  # bad input fails before any training
+            problem = report.read_problem(
+                data, target, **options
+            )  # bad input fails before any training
         if problem.groups and problem.known[problem.groups].nunique() < 10:
             raise ValueError(f"a report needs at least 10 groups in {problem.groups!r}")
         for name, own in _FILES.items():

@@ -3,8 +3,8 @@ from ._claims import confidence_interval as confidence_interval
 from ._figures import COLORS as COLORS
 from ._figures import band as band
 from ._figures import figure as figure
+from ._figures import glue_figure as glue_figure
 from ._outputs import glue as glue
-from ._outputs import glue_figure as glue_figure
 from ._outputs import mean_and_error as mean_and_error
 from ._outputs import numbers as numbers
 from ._outputs import provenance as provenance

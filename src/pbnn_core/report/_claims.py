@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+import scipy
 
 from pbnn_core import _checks
 from pbnn_core.report._outputs import show
@@ -26,7 +26,9 @@ def confidence_interval(values: Any) -> tuple[float, float, float]:
     if values.ndim != 1 or not len(values) or not np.isfinite(values).all():
         raise ValueError(f"values must be a non-empty list of finite numbers, got {values}")
     mean, count = float(values.mean()), len(values)
-    half = float(stats.t.ppf(0.975, count - 1) * stats.sem(values)) if count > 1 else math.inf
+    if count == 1:
+        return mean, -math.inf, math.inf
+    half = float(scipy.stats.t.ppf(0.975, count - 1) * scipy.stats.sem(values))
     return mean, mean - half, mean + half
 
 

@@ -1,10 +1,16 @@
 """One look for every figure."""
 
+import base64
+import io
 from typing import Any
 
 import matplotlib.pyplot as plt
 import seaborn as sns
 import torch
+from matplotlib.text import Text
+from PIL import Image, PngImagePlugin
+
+from pbnn_core.report._outputs import show
 
 _METHODS = {
     "#000000": ["truth", "R*"],
@@ -61,3 +67,24 @@ def band(ax: Any, x: Any, mean: Any, lower: Any, upper: Any, method: str, **line
     x, mean, lower, upper = (torch.as_tensor(v).cpu().flatten() for v in (x, mean, lower, upper))
     ax.fill_between(x, lower, upper, color=COLORS[method], alpha=0.28, linewidth=0)
     ax.plot(x, mean, color=COLORS[method], **{"label": method, "linewidth": 1.3, **line})
+
+
+def glue_figure(name: str, figure: Any) -> None:
+    """Show a figure, store it for the page as a PNG of 256 colours on white, and close it.
+
+    Example:
+        >>> fig, ax = plt.subplots()
+        >>> glue_figure("empty", fig)
+        >>> plt.fignum_exists(fig.number)
+        False
+    """
+    drawn, packed = io.BytesIO(), io.BytesIO()
+    figure.savefig(drawn, format="png", dpi=150, facecolor="white")
+    plt.close(figure)
+    image = Image.open(drawn).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
+    notes = PngImagePlugin.PngInfo()  # by which the site's tests tell whether a phone can show it
+    sizes = [t.get_fontsize() for t in figure.findobj(Text) if t.get_visible() and t.get_text()]
+    notes.add_text("smallest type in pixels", f"{min(sizes, default=torch.inf) * 150 / 72:.1f}")
+    image.save(packed, "png", optimize=True, pnginfo=notes)
+    png = {"image/png": base64.b64encode(packed.getvalue()).decode()}
+    show(png, name, png | {"text/plain": name})

@@ -1,18 +1,13 @@
 """Handing results to a page. In a plain script, tables print and glue does nothing."""
 
-import base64
 import builtins
 import html
-import io
 import platform
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import torch
-from matplotlib.text import Text
-from PIL import Image, PngImagePlugin
 
 from pbnn_core import _stopwatch
 from pbnn_core.runs import Run
@@ -42,27 +37,6 @@ def glue(name: str, value: Any, spec: str = "") -> None:
     """
     text = format(value.item() if hasattr(value, "item") else value, spec)
     show({}, name, {"text/plain": repr(text.replace("-", "−", text.startswith("-")))})
-
-
-def glue_figure(name: str, figure: Any) -> None:
-    """Show a figure, store it for the page as a PNG of 256 colours on white, and close it.
-
-    Example:
-        >>> fig, ax = plt.subplots()
-        >>> glue_figure("empty", fig)
-        >>> plt.fignum_exists(fig.number)
-        False
-    """
-    drawn, packed = io.BytesIO(), io.BytesIO()
-    figure.savefig(drawn, format="png", dpi=150, facecolor="white")
-    plt.close(figure)
-    image = Image.open(drawn).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
-    notes = PngImagePlugin.PngInfo()  # by which the site's tests tell whether a phone can show it
-    sizes = [t.get_fontsize() for t in figure.findobj(Text) if t.get_visible() and t.get_text()]
-    notes.add_text("smallest type in pixels", f"{min(sizes, default=np.inf) * 150 / 72:.1f}")
-    image.save(packed, "png", optimize=True, pnginfo=notes)
-    png = {"image/png": base64.b64encode(packed.getvalue()).decode()}
-    show(png, name, png | {"text/plain": name})
 
 
 def table(frame: pd.DataFrame, spec: str = ".2f", *, title: str = "") -> None:
