@@ -102,9 +102,7 @@ def main() -> int:
         rows.append(row | {"Extra MB": judged(memory[name], ".0f", most=300)})
         if name == "SSGE":
             for size, ratio in {"100 × 2": plain_tiny / tiny, "500 × 64": slow / fast}.items():
-                headline(
-                    f"The spectral score of {size} samples", "a plain version", ratio
-                )
+                headline(f"The spectral score of {size} samples", "a plain version", ratio)
     return record("scores", rows)
 
 
