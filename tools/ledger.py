@@ -26,7 +26,6 @@ _VERDICTS = {
     "not testable at this size": ("muted-line", "?", *["undecided at this size"] * 2),
     "none": ("muted-line", "–", *["no verdict"] * 2),
 }
-_NEXT_HEADING = re.compile(r"^(\([\w-]+\)=\n)?##+ ", re.M)
 
 
 def claims(chapters: Iterable[Notebook]) -> list[Claim]:
@@ -72,12 +71,15 @@ def with_links(chapter: Chapter, notebook: Notebook) -> Notebook:
 
 
 def _end_section_with(notebook: Notebook, label: str, line: str) -> None:
-    cells, begun = [c for c in notebook.cells if c.cell_type == "markdown"], False
+    cells, level = [c for c in notebook.cells if c.cell_type == "markdown"], 0
     for cell in cells:
-        heading = re.search(rf"^\({label}\)=\n#.*", cell.source, re.M)
-        begun = begun or bool(heading)
-        end = _NEXT_HEADING.search(cell.source, heading.end() if heading else 0)
-        if begun and (end or cell is cells[-1]):
+        if heading := re.search(rf"^\({label}\)=\n(#+) .*", cell.source, re.M):
+            level = max(len(heading[1]), 2)
+        if not level:
+            continue
+        following = re.compile(rf"^(\([\w-]+\)=\n)?#{{2,{level}}} ", re.M)  # not a subsection's
+        end = following.search(cell.source, heading.end() if heading else 0)
+        if end or cell is cells[-1]:
             at = end.start() if end else len(cell.source)
             cell.source = f"{cell.source[:at]}\n\n{line}\n\n{cell.source[at:]}"
             return

@@ -336,6 +336,7 @@ def by_seed(frame, column, *by):
 def glue_ratio(name, ratios, spec=".2f"):
     mean, low, high = np.exp(report.confidence_interval(np.log(ratios)))
     report.glue(name, mean, spec)
+    high = float(f"{high:.4g}")  # a quick run can give millions, whose last digits are rounding
     report.glue(f"{name}-interval", f"{low:{spec}} to {high:{spec}}")
 
 
