@@ -33,7 +33,7 @@ def claims(chapters: Iterable[Notebook]) -> list[Claim]:
 
 
 def numbered(chapter: Chapter, notebook: Notebook) -> dict[str, Claim]:
-    return {f"{int(chapter.name[:2])}.{i}": c for i, c in enumerate(claims([notebook]), 1)}
+    return {f"{chapter.number}.{i}": c for i, c in enumerate(claims([notebook]), 1)}
 
 
 def markdown_table(header: list[str], rows: Iterable[list[str]]) -> str:
@@ -112,6 +112,6 @@ def details(chapters: Mapping[Chapter, Notebook]) -> str:
     parts = []
     for chapter, notebook in chapters.items():
         if found := numbered(chapter, notebook):
-            parts.append(f"### Chapter {int(chapter.name[:2])}: {pages.title(notebook)}")
+            parts.append(f"### Chapter {chapter.number}: {pages.title(notebook)}")
             parts += [_entry(number, claim) for number, claim in found.items()]
     return "\n\n".join(parts) + "\n"

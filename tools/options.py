@@ -28,6 +28,10 @@ class Chapter:
         return self.source.stem
 
     @property
+    def number(self) -> int:
+        return int(self.name[:2])
+
+    @property
     def published(self) -> Path:
         return self.source.with_suffix(".ipynb")
 

@@ -39,10 +39,9 @@ def pages(chapter: Chapter, notebook: Notebook) -> dict[Path, Notebook]:
     if appendix:
         for cell in (cell for cell in appendix if cell.cell_type == "markdown"):
             cell.source = re.sub(r"(?m)^#(#+ )", r"\1", cell.source)  # a level up
-        number = int(chapter.name[:2])
         heading = (
-            f"# Full results of chapter {number}\n\nThese are the settings, tables and side "
-            f"experiments behind {{doc}}`{chapter.name}`, whose notebook computes them."
+            f"# Full results of chapter {chapter.number}\n\nThese are the settings, tables and "
+            f"side experiments behind {{doc}}`{chapter.name}`, whose notebook computes them."
         )
         appendix[0].source = appendix[0].source.replace("# Full results", heading, 1)
         found[results_path(chapter)] = appendix + _unseen(lecture)

@@ -44,11 +44,10 @@ class Translator:
                 for cell in notebooks.source(chapter).cells
                 if cell.cell_type == "markdown" and "remove-cell" not in notebooks.tags(cell)
             )
-            number = int(chapter.name[:2])
-            self._add_page(chapter.name, f"chapter {number}", text)
+            self._add_page(chapter.name, f"chapter {chapter.number}", text)
             for pattern, numbers in ((_EQUATION, self.equations), (_FIGURE, self.figures)):
                 for position, label in enumerate(pattern.findall(text), 1):
-                    numbers[label] = f"{number}.{position}"
+                    numbers[label] = f"{chapter.number}.{position}"
 
     def _add_page(self, name: str, description: str, text: str) -> None:
         self._pages[name] = description

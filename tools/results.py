@@ -58,7 +58,7 @@ def page(chapters: Iterable[Chapter]) -> str:
         source = notebooks.source(chapter)
         path = pages.results_path(chapter) if pages.split(source)[1] else chapter.source
         page = f"../{path.parent.name}/{path.stem}"
-        title = f"{int(chapter.name[:2])}. {pages.title(source)}"
+        title = f"{chapter.number}. {pages.title(source)}"
         long_runs, rows = notebooks.long_runs(source), []
         for name, record in _records(chapter).items():
             files = [
