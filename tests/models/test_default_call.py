@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import pbnn_core as pb
 from pbnn_core import metrics
 from pbnn_core.models import batches
-from pbnn_core.models.inferring import held_out
+from pbnn_core.models.inferring import calibration, held_out
 from pbnn_core.models.likelihoods import SkewedLikelihood, with_member_axis
-from pbnn_core.models.training import plan
+from pbnn_core.models.training import early_stopping, plan
 
 #: Options of fit that lead a small problem to each method.
 METHODS = {"sampling": {"steps": 600}, "held out": {"steps": 300, "batch_size": 64}}
@@ -358,3 +358,27 @@ def test_bad_input_leaves_the_model_as_it_was(fitted_before, x, y, options, erro
     assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     assert model.summary() == before.summary()
     assert_close(model.predict(X, seed=0).std, before.predict(X, seed=0).std, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("scores", "lengths"),
+    [
+        ([lambda t: np.log2(t) / 20, lambda t: np.log2(t) / 20 - 1], [800, 100]),
+        ([lambda t: np.log2(t) / 1000, lambda t: -1], [100, 100]),
+        ([lambda t: 1, lambda t: np.log2(t) / 5 - 0.8], [100, 800]),
+    ],
+    ids=["a slow gain goes on", "a negligible one stops", "a late starter may overtake"],
+)
+def test_a_run_stops_when_its_pace_promises_no_gain(scores, lengths, monkeypatch):
+    """A run's held-out score is a given function of its steps."""
+    seen, look = [0, 0], early_stopping.EarlyStopping._look
+
+    def scripted(self, run, done):
+        seen[number := self.runs.index(run)] = done
+        score = torch.tensor([scores[number](done)], dtype=torch.float64)
+        monkeypatch.setattr(calibration.Calibration, "score", lambda *_: score)
+        look(self, run, done)
+
+    monkeypatch.setattr(early_stopping.EarlyStopping, "_look", scripted)
+    fitted(X, Y, "held out", model={"members": 1}, steps=800, stop_early=True)
+    assert seen == lengths

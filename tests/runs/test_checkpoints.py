@@ -314,10 +314,12 @@ def test_an_old_checkpoint_can_be_killed_again(tmp_path):
     assert len(seen) == 20
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_a_default_fits_checkpoint_of_version_3_opens(method, tmp_path):
+@pytest.mark.parametrize(
+    ("method", "state"), [("sampling", ""), ("held_out", ""), ("held_out", "_state_v3")]
+)
+def test_a_default_fits_checkpoint_of_version_3_opens(method, state, tmp_path):
     path, seen = tmp_path / "copy.pt", []
-    path.write_bytes((FORMATS / f"checkpoint_{method}_v3.pt").read_bytes())
+    path.write_bytes((FORMATS / f"checkpoint_{method}_v3{state}.pt").read_bytes())
     before = torch.load(path, weights_only=True)["state"]["terms"]
     _, terms, mean = infer(method, seen=seen, checkpoint=path)
     assert seen == [32, 40]

@@ -191,8 +191,10 @@ class Ensemble(nn.Module):
         the targets as ``"labels"``.
         """
         # A posterior that is found after training needs the mode alone.
-        is_variational = self.weight_posterior.is_variational
-        draws = self._draw(samples if is_variational else 1, not is_variational, generator)
+        if self.weight_posterior.is_variational:
+            draws = self._draw(samples, False, generator)
+        else:
+            draws = self.weight_layout.loc[None]
         log_likelihood = self.log_likelihood(x, y, draws, per_member=per_member)
         penalties = self.penalties(draws)
         return negative_elbo(log_likelihood, penalties, dataset_size=dataset_size, weights=weights)

@@ -14,7 +14,7 @@ from pbnn_core.models.likelihoods.base import support_of
 
 
 def _log_normal(w: Tensor, std: float) -> Tensor:
-    return -0.5 * (w / std).square() - math.log(std * math.sqrt(2 * math.pi))
+    return (w * w).mul_(-0.5 / std**2).sub_(math.log(std * math.sqrt(2 * math.pi)))
 
 
 class Prior(nn.Module):

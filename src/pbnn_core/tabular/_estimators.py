@@ -38,8 +38,9 @@ class PBNNRegressor(RegressorMixin, Estimator):
         extra_layers: Copies of the last hidden layer to add. By default one if the table has
             5,000 rows and ``hidden`` is left as it is, and otherwise none.
         prior_std: The std of the Gaussian prior. The points get it too, as weight decay.
-        steps: The most training steps; training stops sooner once the held-out rows no longer
-            gain. By default about 40 times the root of the number of rows, between 200 and 10,000.
+        steps: The most training steps; training stops sooner once the rest promise the held-out
+            rows under 0.01 nats a row. By default about 40 times the root of the number of rows,
+            between 200 and 10,000.
         lr: Scales the learning rate, which starts at three times this and falls on a cosine.
         batch_size: By default 128, or 256 from 5,000 rows.
         samples: Weight draws of each member in a prediction. A Laplace regressor needs them only

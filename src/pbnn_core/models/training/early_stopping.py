@@ -25,7 +25,8 @@ _AVERAGE_EVERY = 10  # steps
 _AVERAGED_SHARE = 0.15  # of the steps so far
 _LOOK_FACTOR = 1.2  # between the steps at which the held-out rows are scored
 _AXES_EVERY = 40  # steps, after a few sooner ones
-_PRUNING_MARGIN = 0.2  # nats a row; a run that is so far behind at half time is dropped
+_LOOKS_A_DOUBLING = 4  # of the steps
+_WORTHWHILE_GAIN = 0.01  # nats a row
 _MANY_ROWS = 10_000  # beyond this the data outweigh either lasso
 
 
@@ -61,14 +62,23 @@ class _Run:
     def __init__(self, step: Step, teams: int, steps: int) -> None:
         self.model, self.soaps, self.generator = step.model, step.optimizer.soaps, step.generator
         self.update, self.average = step.replayed(steps), copy.deepcopy(step.model).eval()
-        #: Each team's best score, and its step.
-        self.peak, self.peak_step = torch.full((teams,), -math.inf).double(), torch.zeros(teams)
+        #: Each team's best score so far; and what that was at the looks before, the oldest first.
+        self.peak = torch.full((teams,), -math.inf).double()
+        self.earlier = self.peak.repeat(_LOOKS_A_DOUBLING, 1)
         self.is_active = torch.tensor(True)
+
+    def note(self, score: Tensor) -> None:
+        self.earlier.copy_(torch.cat([self.earlier[1:], self.peak[None]]))
+        self.peak.copy_(self.peak.fmax(score))
+
+    def hope(self, doublings: float) -> Tensor:
+        """Its score, if each further doubling of the steps gains as much as the last one did."""
+        return self.peak + doublings * (self.peak - self.earlier[0])
 
     def tensors(self) -> list[Tensor]:
         soaps = [tensor for soap in self.soaps for tensor in soap.tensors()]
         models = [*self.model.moving(), *self.average.moving()]
-        return [*models, *soaps, self.peak, self.peak_step, self.is_active]
+        return [*models, *soaps, self.peak, self.earlier, self.is_active]
 
 
 class EarlyStopping(Trainer):
@@ -135,18 +145,18 @@ class EarlyStopping(Trainer):
         if not looks:
             return
         self.next_look = _LOOK_FACTOR * done
-        for run in runs if self.stops_early else ():
-            is_outrun = (run.peak < self.score - _PRUNING_MARGIN) & (done > self.steps / 2)
-            has_stalled = done > 2 * run.peak_step + max(self.steps / 8, 60)
-            run.is_active.fill_(not (is_outrun | has_stalled).all())
+        if self.stops_early and done >= max(self.steps / 8, 60):  # a run may be slow to start
+            doublings = max(math.log2(self.steps / done), 1)
+            for run in runs:
+                run.is_active.fill_(not (run.hope(doublings) < self.score + _WORTHWHILE_GAIN).all())
         self.is_done = not any(run.is_active for run in runs)
 
     def _look(self, run: _Run, done: int) -> None:
         score = calibration.of(run.average).score(run.average, self.held)
-        is_best, is_peak = score >= self.score, score >= run.peak
+        is_best = score >= self.score
         _move(self.best, run.average, is_best[self.held.team])
         self.score[is_best], self.best_step[is_best] = score[is_best], done
-        run.peak[is_peak], run.peak_step[is_peak] = score[is_peak], done
+        run.note(score)
 
     def finish(self, steps: int) -> None:
         if steps > self.averaged_at or self.next_look < _LOOK_FACTOR * steps:
@@ -166,7 +176,11 @@ class EarlyStopping(Trainer):
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        overwrite(self._tensors(), state["tensors"])
+        own, saved = self._tensors(), list(state["tensors"])
+        for place, tensor in enumerate(own[: len(saved)]) if state["version"] < 3 else ():
+            if any(tensor is run.earlier for run in self.runs):  # it kept the peak's step there
+                saved[place] = torch.full_like(tensor, -math.inf)
+        overwrite(own, saved)
         self.averaged_at, self.next_look = state["steps"]
         set_streams(self.streams, state["streams"])
         if not any(run.is_active for run in self.runs):  # it had stopped, and is asked for more

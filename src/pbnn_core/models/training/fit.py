@@ -108,8 +108,9 @@ def fit(
             or 0 to hold a row out.
         groups: A label for each row, such as its patient. A group is held out as a whole, so
             that training stops, and the noise is set, for new groups.
-        stop_early: Whether to stop once the held-out rows no longer gain. By default it does,
-            unless ``steps`` is given. Either way the model gets the weights that served them best.
+        stop_early: Whether to stop once the held-out rows, at their recent pace, would gain under
+            0.01 nats a row in the remaining steps. By default it does, unless ``steps`` is given.
+            Either way the model gets the weights that served them best.
         per_member: ``x`` and ``y`` are tensors ``[members, N, ...]``, a data set for each member.
             So several data sets, splits or seeds train as one batch. Pad a shorter one with any
             valid rows, and give those a weight of 0.

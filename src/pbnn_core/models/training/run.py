@@ -15,7 +15,8 @@ from pbnn_core.models.training.plan import Plan, Request
 from pbnn_core.models.training.trainer import Terms, Trainer
 
 _CHECK_EVERY = 50  # steps between looks at the loss; a look waits for the device
-_STATE_VERSION = 2  # it adds the method; a fit that infers nothing writes version 1
+# Version 2 adds the method, and 3 the earlier held-out scores. A fit that infers nothing writes 1.
+_STATE_VERSION = 3
 
 
 class Run:
@@ -35,9 +36,9 @@ class Run:
         callback: Callable[[int, PartialBayes], Any] | None,
         callback_every: int | Iterable[int],
     ) -> None:
-        is_state = isinstance(state, Mapping) and state.get("version") in (1, _STATE_VERSION)
+        is_state = isinstance(state, Mapping) and state.get("version") in (1, 2, _STATE_VERSION)
         if state is not None and not is_state:
-            raise ValueError(f"state must be a History.state of version 1 or {_STATE_VERSION}")
+            raise ValueError(f"state must be a History.state of version 1 to {_STATE_VERSION}")
         self.done, self.seed = (
             (state["step"], state["seed"]) if state else (0, _random.resolve(seed))
         )
