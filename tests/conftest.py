@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -19,6 +20,10 @@ def pytest_configure(config):
 def pytest_collectstart(collector):
     if hasattr(collector, "skip_compare"):  # an nbval notebook
         collector.skip_compare += ("stderr", "application/papermill.record/image/png")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each of the tests' collections of garbage would search all the libraries
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,7 @@
 """The commands behind the make targets. They take the make variables from the environment."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -51,6 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m tools", description=__doc__)
     parser.add_argument("command", choices=commands)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.freeze()  # the libraries are no garbage, and searching them slows the exit
     try:
         options = read(os.environ, ROOT)
         if not options.graphs:

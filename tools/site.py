@@ -150,7 +150,10 @@ def build(
         _stage_config(root, stage, banner, repository)
         _stage_pages(root, stage, chapters, repository)
         explorable.write_script(stage)
-        program = "from jupyter_book.cli.main import main; main()"
+        # At Python's usual threshold, Sphinx spends over a third of its time looking for garbage.
+        program = (
+            "import gc; gc.set_threshold(200_000); import jupyter_book.cli.main as m; m.main()"
+        )
         command = [sys.executable, "-c", program, "build", ".", "--all", "-W", "-n", "--keep-going"]
         result = subprocess.run([*command, "-q"], cwd=stage, capture_output=True, text=True)
         built = stage / "_build" / "html"

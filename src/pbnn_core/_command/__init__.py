@@ -1,6 +1,8 @@
 """Fit a model to a table, and predict other tables with it, with honest uncertainty."""
 
 import argparse
+import gc
+import importlib
 import signal
 import sys
 from collections.abc import Sequence
@@ -17,10 +19,9 @@ def fit(given: argparse.Namespace, options: dict[str, Any]) -> None:
     """Fit a model to the rows of TABLE that have a target, and save it."""
     out = given.out or Path(f"{given.table.stem}.safetensors")
     _options.check_output(out, _options.MODEL, given.table)
-    from pbnn_core.tabular import read_problem
-
+    tabular = _tabular()
     roles = {"task": given.task, "groups": given.groups, "weights": given.weights}
-    problem = read_problem(given.table, given.target, **roles, **options)
+    problem = tabular.read_problem(given.table, given.target, **roles, **options)
     kinds = problem.known[problem.features].dtypes.map(lambda dtype: dtype.kind)
     for label, codes in {"Numbers": "iuf", "Dates": "M", "Text": "O"}.items():
         if names := [name for name, kind in kinds.items() if kind in codes]:
@@ -40,20 +41,31 @@ def predict(given: argparse.Namespace, options: dict[str, Any]) -> None:
         raise ValueError(f"--coverage must lie between 0 and 1; got {given.coverage:g}")
     out = given.out or Path(f"{given.table.stem}-predictions.csv")
     _options.check_output(out, _options.PREDICTIONS, given.model, given.table)
-    from pbnn_core.tabular import load, predictions, write_predictions
+    tabular = _tabular()
     from pbnn_core.tabular._files import read_rows
 
-    model = load(given.model).set_params(progress=True)
+    model = tabular.load(given.model).set_params(progress=True)
     features = list(getattr(model, "feature_names_in_", []))
     conventions = getattr(model, "table_conventions_", {})
     rows, _, as_typed = read_rows(given.table, features, conventions, **options)
     count = f"{len(rows):,} row{'s' * (len(rows) > 1)}"
     _say(f"Predicting {count}")
-    answers = predictions(model, rows, coverage=given.coverage)
-    write_predictions(as_typed(), answers, out)
+    answers = tabular.predictions(model, rows, coverage=given.coverage)
+    tabular.write_predictions(as_typed(), answers, out)
     if len(reasons := answers["reason"][answers["unfamiliar"]]):
         _say(f"warning: unfamiliar: {len(reasons):,} of {count}; in the first, {reasons.iloc[0]}")
     _announce(out)
+
+
+def _tabular() -> Any:
+    """Libraries live as long as the process. To search their objects for garbage, as they load and
+    again at the end, would take a third of a short command's time."""
+    gc.disable()
+    try:
+        return importlib.import_module("pbnn_core.tabular")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _announce(out: Path) -> None:

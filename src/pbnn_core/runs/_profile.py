@@ -1,5 +1,6 @@
 """A chapter's three parameters: profile, device and seed."""
 
+import gc
 import os
 import re
 import subprocess
@@ -62,6 +63,7 @@ def start(profile: str, device: str = "auto", seed: int = 0) -> Run:
     torch.manual_seed(seed)
     torch.set_num_threads(1)
     torch.set_default_dtype(torch.float64 if profile == "quick" else torch.float32)
+    gc.freeze()  # the libraries are no garbage, and searching them takes time
     return run
 
 

@@ -1,6 +1,7 @@
 """Langevin dynamics through a falling sequence of noise levels."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 
 import torch
@@ -57,12 +58,14 @@ def annealed_langevin(
         (s,) = at_level(x)
         for _ in range(steps):
             noise = torch.empty_like(x).normal_(generator=generator)
-            moved = x + alpha / 2 * s + alpha**0.5 * noise
+            moved = x.add(s, alpha=alpha / 2).add_(noise, alpha=alpha**0.5)
             (new_s,) = nan_outside_support(at_level, moved, x)
-            # A chain that diverges may make the score NaN too, and must not be hidden.
-            is_stable = ((moved - x).abs() < 1e6 * level).all(coordinates, keepdim=True)
-            stays = is_stable & new_s.isnan().any(coordinates, keepdim=True)
-            x, s = torch.where(stays, x, moved), torch.where(stays, s, new_s)
+            if not x.is_cpu or math.isnan(new_s.sum()):  # to ask a GPU would mean waiting for it
+                # A chain that diverges may make the score NaN too, and must not be hidden.
+                is_stable = ((moved - x).abs() < 1e6 * level).all(coordinates, keepdim=True)
+                stays = is_stable & new_s.isnan().any(coordinates, keepdim=True)
+                moved, new_s = torch.where(stays, x, moved), torch.where(stays, s, new_s)
+            x, s = moved, new_s
         if not x.is_meta and not x.isfinite().all():
             raise FloatingPointError(f"the chains diverged at noise {level:g}; lower step_size")
     return x
