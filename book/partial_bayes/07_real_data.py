@@ -776,8 +776,8 @@ report.glue_figure("ramps", fig)
 #
 # **4. Training.** Neighbouring pieces are strongly correlated, which makes the loss a narrow, slanting valley. SOAP {cite:p}`vyas2025` is Adam in coordinates
 # that are rotated to follow it. The result is a running average of the weights. A *group lasso* {cite:p}`yuan2006` penalises the length of the vector of weights
-# that leave each input. Up to 10,000 rows a weak and a strong one train side by side, until one falls behind. Training stops once
-# about twice the steps have brought the held-out rows no gain.
+# that leave each input. Up to 10,000 rows a weak and a strong one train side by side. After an eighth of the steps, we ask of each how well it would end if every further doubling of
+# its steps gained as much on the held-out rows as the last one did. It stops once that would not beat the best score so far by 0.01 nats a row.
 #
 # **5. Calibration.** The held-out rows choose how heavy the tails are, and a factor and a floor for the scales. They aim at the intervals of 80% to 95%.
 #
@@ -811,7 +811,7 @@ report.glue_figure("ramps", fig)
 # One default setting serves every table. We chose it on some twenty other tables, and on validation rows of
 # six of these eight that lie in none of their first five test sets. That is not a clean separation: those rows return in the later test sets, and
 # it was poor test scores on `yacht`, `naval` and `protein` that sent us
-# looking for faults. Test scores also made us reject a narrower calibration. They also made us reject an earlier stop, which halved the time and lost up to 0.2 nats a row.
+# looking for faults. Test scores also made us reject a narrower calibration. They also made us reject a stopping rule that ignores slow gains. The present one was chosen on the held-out rows of 20 tables, eight of them samples of these tables' first training sets.
 #
 # - *MC dropout* {cite:p}`gal2016` switches off random units of a network at test time, as dropout does in training,
 #   and averages many such passes.
