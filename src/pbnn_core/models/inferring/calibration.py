@@ -11,6 +11,7 @@ from pbnn_core.models.ensemble import Ensemble
 from pbnn_core.models.inferring.held_out import HeldOut, Part
 from pbnn_core.models.likelihoods import log_prob_of_rows
 
+_OUTPUTS = 2**19  # in one block, of which autograd holds several copies
 _DRAWS = 16
 _OTHERS = 8  # members whose disagreement is looked at
 # Weak priors on the logarithms of the changes, which matter only when few rows are held out.
@@ -85,7 +86,12 @@ class Likeliest:
     def __init__(self, model: Ensemble, held: HeldOut, outputs: list[Tensor]) -> None:
         from scipy.optimize import minimize  # importing the package loads torch and numpy only
 
-        self._held, self._outputs = held, outputs
+        self._held = held
+        self._blocks: list[tuple[Tensor, Tensor, Tensor]] = []
+        for part, output in zip(held.parts, outputs, strict=True):
+            rows = max(_OUTPUTS // output[:, :, 0].numel(), 1)
+            pieces = output.split(rows, 2), part.y.split(rows, 1), part.weights.split(rows, 1)
+            self._blocks += zip(*pieces, strict=True)
         self._likelihood = copy.deepcopy(model.likelihood)
         self._free: list[Tensor] = [p for p in self._likelihood.parameters() if p.requires_grad]
         self._pull, like = _PULL_ON_NOISE, model.weight_layout.loc
@@ -120,11 +126,11 @@ class Likeliest:
             parameter.data.copy_(value.view(parameter.shape))
             parameter.grad = torch.zeros_like(parameter)
         total = -self._pull * change.square().sum(1)
-        for part, output in zip(held.parts, self._outputs, strict=True):
+        for output, y, weights in self._blocks:
             output = output * self._likelihood.by_member((-self._log_temperature).exp(), output)
-            log_prob = log_prob_of_rows(self._likelihood, output, part.y, per_member=True)
-            log_prob = (log_prob.logsumexp(0) - np.log(len(output))).where(part.weights > 0, 0)
-            sums = (log_prob.double() * part.weights).sum(1)
+            log_prob = log_prob_of_rows(self._likelihood, output, y, per_member=True)
+            log_prob = (log_prob.logsumexp(0) - np.log(len(output))).where(weights > 0, 0)
+            sums = (log_prob.double() * weights).sum(1)
             if sums.requires_grad:
                 sums.sum().backward()
             total += held.by_team(sums)
