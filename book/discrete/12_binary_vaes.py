@@ -2,7 +2,7 @@
 # # Binary VAEs
 #
 # Do the control variates of the last two chapters help a real model, with 200 bits and a neural network for $f$? They do, though far less than on the
-# quadratic problem. RODEO removes about a third of RLOO's variance, and learns most in a given number of steps. But early in training, on a CPU, the much simpler DisARM learns most in a given time.
+# quadratic problem. RODEO removes about a third of RLOO's variance, and learns most in a given number of steps. But on a CPU, the much simpler DisARM learns more than RODEO in a given time.
 #
 # Small problems let us compute everything exactly, but they gave us two different winners. So we turn to the field's usual test, a
 # model of handwritten digits whose hidden variables are bits. We build it, and ask three questions. Whose gradient varies least? Does less variance
@@ -20,7 +20,6 @@ long_runs = [
     "disarm",
     "double-cv",
     "rodeo",
-    "rloo-plain",
     "relax-package",
     "relax-logits",
     "relax-weights",
@@ -31,7 +30,6 @@ long_runs = [
 # %% tags=["hide-cell"]
 import functools
 import math
-import os
 import time
 import warnings
 
@@ -40,7 +38,7 @@ import pandas as pd
 import torch
 from torch import nn
 from torch.distributions import Bernoulli
-from torch.nn.functional import adaptive_avg_pool2d, leaky_relu, softplus
+from torch.nn.functional import adaptive_avg_pool2d, leaky_relu, pad, softplus
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.testing import assert_close
 
@@ -76,28 +74,6 @@ def pixels(name):
     if name == "omniglot":
         parts = [torch.cat([shrink(images) for images in part.split(1000)]) for part in parts]
     return [part[:50_000].flatten(1).numpy() for part in parts]
-
-
-def observe(images, rng, likelihood="bernoulli", device=run.device):
-    """Each pixel black or white afresh, as bytes; or scaled to [-1, 1]."""
-    if likelihood == "gaussian":
-        return torch.tensor(images, device=device) / 127.5 - 1
-    noise = rng.bit_generator.random_raw(images.size // 4).view(np.uint16)
-    black = noise.reshape(images.shape) < images * np.uint16(257)
-    return torch.from_numpy(black.view(np.uint8)).to(device)
-
-
-def draw_batch(rng, data="mnist", likelihood="bernoulli", device=run.device):
-    images = DATA[data][0]
-    return observe(images[rng.integers(len(images), size=BATCH)], rng, likelihood, device)
-
-
-def real(y):
-    return y.to(torch.get_default_dtype())
-
-
-def new_model(seed, likelihood="bernoulli"):
-    return pb.BinaryVAE(784, likelihood=likelihood, seed=seed, **SIZES).to(run.device)
 
 
 sets = run.size(quick=["mnist"], full=["mnist"], paper=["mnist", "fashion_mnist", "omniglot"])
@@ -136,7 +112,6 @@ def fastest(step):
     return step, torch.float32
 
 
-# The run whose checkpoint is stored. Its step is written by hand, for speed: see the appendix.
 def draw_images(rng, images, count):
     """Random images, with each pixel drawn as black or white afresh; as bytes, on the CPU."""
     grey = images[rng.integers(len(images), size=count)]
@@ -146,6 +121,10 @@ def draw_images(rng, images, count):
 
 def as_input(y):
     return y.to(DEVICE, torch.get_default_dtype())
+
+
+def draw_batch(rng):
+    return as_input(draw_images(rng, TRAINING, BATCH))
 
 
 def fresh_model(seed):
@@ -163,9 +142,8 @@ def elbos(model):
     return found
 
 
-sampled_elbos = elbos  # the other runs, below, have an `elbos` of their own
-
-
+# %% tags=["hide-cell"]
+# The long runs' step is written by hand, for speed. The full results check it against the package.
 def adam_state(network, dtype):
     """For each parameter: itself, a rounded copy, and Adam's two moments."""
     return [
@@ -225,6 +203,89 @@ def rloo_formula(state, logits, noise, decode):
     return leave_one_out(x, f)
 
 
+def disarm_formula(state, logits, noise, decode):
+    x, f, _ = decode(torch.stack([noise[0], 1 - noise[0]]))
+    return leave_one_out(x, f) * logits.abs().sigmoid()
+
+
+def double_cv_formula(state, logits, noise, decode):
+    (x, f, g), mu, moments = decode(noise), logits.sigmoid(), state["moments"]
+    G = leave_one_out(x, f)
+    D = leave_one_out(x, (g.flip(0) * (x - mu)).sum(-1)) - mu * (1 - mu) * g.mean(0)
+    alpha = -moments[0] * moments[1] / moments[2].clamp_min(1e-30)
+    moments.lerp_(torch.stack([G.new_ones(()), (D * G).sum(), (D * D).sum()]).double(), 0.05)
+    return G + alpha.to(G.dtype) * D
+
+
+def inverse(scale):
+    return torch.where(scale > 0, 1 / scale, 0)
+
+
+def surrogates(theta, f, changes):
+    """RODEO's h and h*, and a function from a gradient in them to that in `theta`.
+
+    The compiler stores what is stacked. Anything else it works out again for each hidden unit.
+    """
+    on_f, on_change, bias, *outs = torch.stack([row.to(f.dtype) for row in theta.view(5, -1)])
+    offset = f[..., None] * on_f + bias
+
+    def units():  # [2, batch, 1 + neighbours, units]; too large to store
+        return offset[..., None, :] + changes[..., None] * on_change
+
+    def through_units(slope):
+        return torch.where(units() > 0, slope[..., None], 0.3 * slope[..., None]).sum(-2)
+
+    def backward(slopes):
+        stored = torch.stack([*slopes, *(slope * changes for slope in slopes)])
+        sums = [through_units(each) for each in stored]
+        plain, weighted = sums[:2], sums[2:]
+        of_offset = outs[0] * plain[0] + outs[1] * plain[1]
+        of_change = outs[0] * weighted[0] + outs[1] * weighted[1]
+        of_outs = [offset * a + on_change * b for a, b in zip(plain, weighted, strict=True)]
+        parts = [of_offset * f[..., None], of_change, of_offset, *of_outs]
+        return torch.cat([part.sum((0, 1)) for part in parts])
+
+    return [(units().maximum(0.3 * units()) * out).sum(-1) for out in outs], backward
+
+
+def rodeo_formula(state, logits, noise, decode):
+    (x, f, g), moments = decode(noise), state["moments"]
+    score, g = x - logits.sigmoid(), g.flip(0)
+    means = moments[1:] * inverse(moments[0])
+    variance = means[1] - means[0].square()
+    per_std, per_change = inverse(torch.stack([variance, means[3]]).sqrt()).to(f.dtype)
+    here = (g * (x - x.flip(0))).sum(-1, keepdim=True)
+    changes = torch.cat([here * per_change, (here + g * (1 - 2 * x)) * per_change], -1)
+    standardised = ((f.flip(0) - means[0].to(f.dtype)) * per_std).clamp(-5, 5)
+    (h, h_star), backward = surrogates(state["theta"], standardised, changes)
+
+    rates = torch.cat([-score.abs().sum(-1, keepdim=True), score.abs()], -1)
+    Ah, Ah_star = ((rates * each).sum(-1, keepdim=True) for each in (h, h_star))
+    control = score * (Ah_star - Ah.flip(0) - h_star[..., 1:])
+    G = leave_one_out(x, f) + means[2].sqrt().to(f.dtype) * control.mean(0)
+
+    along = G * score * means[2].sqrt().to(f.dtype)  # the variance's gradient starts here
+    total = along.sum(-1, keepdim=True)
+    slope = backward([-total.flip(0) * rates, total * rates - pad(along, (1, 0))]).double()
+    (first, second), steps = state["adam"], state["steps"].add_(1)
+    first.lerp_(slope, 0.1)
+    second.lerp_(slope.square(), 0.001)
+    rate = 3e-3 * (1 - 0.999**steps).sqrt() / (1 - 0.9**steps)
+    state["theta"].sub_(rate * first * inverse(second.sqrt()))
+    f = f.double()
+    latest = [torch.ones_like(f), f, f**2, (f - f.flip(0)) ** 2, here[..., 0].double() ** 2]
+    moments.lerp_(torch.stack(latest).mean((1, 2)), 0.01)
+    return G
+
+
+FORMULAS = {
+    "RLOO": rloo_formula,
+    "DisARM": disarm_formula,
+    "Double CV": double_cv_formula,
+    "RODEO": rodeo_formula,
+}
+
+
 def draw_steps(seed, last, latents):
     """For each step up to `last`: a batch, noise, and the rate with Adam's bias correction."""
     rng, t = np.random.default_rng([seed, last]), torch.arange(last - TURN, last) + 1
@@ -245,7 +306,7 @@ def train(formula, make_estimator, stops, keep, steps, seed):
         for y, noise, rate in zip(*draw_steps(seed, last, model.latents), strict=True):
             step(formula, state, *networks, y, noise, rate)
         if last in stops:
-            rows.append({"step": last} | sampled_elbos(model))
+            rows.append({"step": last} | elbos(model))
         if last in keep:
             rows[-1]["checkpoint"] = parameters_to_vector(model.parameters()).detach().half().cpu()
     return [{k: v.numpy() if torch.is_tensor(v) else v for k, v in row.items()} for row in rows]
@@ -258,7 +319,8 @@ REGULAR = run.size(quick=[], full=[*range(2000, 200_000, 2000), *range(200_000, 
 EVALUATED = sorted({*EARLY, *REGULAR, *LATE})
 train_long = functools.partial(train, rloo_formula, estimators.RLOO, EVALUATED, LATE)
 million = pb.runs.sweep(train_long, {"steps": [LATE[-1]]}, name="million-steps")
-CHECKPOINT = million["checkpoint"].iloc[-1]
+LATE_CHECKPOINTS = [*million.set_index("step")["checkpoint"][LATE]]
+CHECKPOINT = LATE_CHECKPOINTS[-1]
 
 
 def restored(checkpoint):
@@ -344,13 +406,13 @@ def training_step(model, estimator, optimizer):
     return pb.runs.graphed(step, run.device)  # quicker on a GPU
 
 
-model, rng = new_model(seed), np.random.default_rng(seed)
+model, rng = fresh_model(seed), np.random.default_rng(seed)
 optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
 step = training_step(model, estimators.RLOO(), optimizer)
-before = sampled_elbos(model)["held-out"]
+before = elbos(model)["held-out"]
 for _ in range(run.size(quick=3, full=100)):
-    step(real(draw_batch(rng)))
-print(f"ELBO from {before:.0f} to {sampled_elbos(model)['held-out']:.0f}")
+    step(draw_batch(rng))
+print(f"ELBO from {before:.0f} to {elbos(model)['held-out']:.0f}")
 
 # %% [markdown]
 # The ELBO is in *nats*, the unit of a natural logarithm, for each image. Its first hundreds come quickly, and the last few very slowly. So, like the authors, we train for a million steps
@@ -429,117 +491,6 @@ GROUPS = {
 }
 
 
-compiled, LOW = fastest(formula_step)
-if run.gives_verdicts and compiled is formula_step:
-    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # the sweeps' workers start later, and inherit this
-
-
-@torch.no_grad()
-def elbos(model, count, data="mnist"):
-    """Of `count` training images and as many held-out ones, the same at every call."""
-    rng, found = np.random.default_rng(0), {}
-    for part, images in zip(("training", "held-out"), DATA[data], strict=True):
-        chosen = images[rng.permutation(len(images))[:count]]
-        y = real(observe(chosen, rng, model.likelihood))
-        values = [model.elbo(rows, estimators.Reinforce()) for rows in y.split(500)]
-        found[part] = torch.cat(values).mean().item()
-    return found
-
-
-def adam_rates(last):
-    """The learning rates of the turn that ends at this step, with Adam's bias correction."""
-    t = torch.arange(last - TURN, last, device=run.device) + 1
-    return [rate.clone() for rate in 1e-3 * (1 - 0.999**t).sqrt() / (1 - 0.9**t)]
-
-
-def with_state(network):
-    """For each parameter: itself, a rounded copy, and Adam's two moments."""
-    return [
-        (p.detach(), p.detach().to(LOW, copy=True), torch.zeros_like(p), torch.zeros_like(p))
-        for p in network.parameters()
-    ]
-
-
-def forward(network, x):
-    """The output, and each layer's input."""
-    inputs = []
-    for (_, rounded, *_), (bias, *_) in zip(network[::2], network[1::2], strict=True):
-        inputs.append((leaky_relu(x, 0.3) if inputs else x).to(LOW))
-        x = (inputs[-1] @ rounded.T).to(bias.dtype) + bias
-    return x, inputs
-
-
-def descend(network, inputs, slope, rate):
-    """One Adam step, given the loss's gradient in the output. Returns that in the input."""
-    gradients = []
-    for depth in reversed(range(len(inputs))):
-        rounded = slope.to(LOW)
-        gradients[:0] = (rounded.T @ inputs[depth]).to(slope.dtype), slope.sum(0)
-        slope = (rounded @ network[2 * depth][1]).to(slope.dtype)
-        if depth:
-            slope = torch.where(inputs[depth].to(slope.dtype) > 0, slope, 0.3 * slope)
-    for (value, rounded, first, second), gradient in zip(network, gradients, strict=True):
-        first.mul_(0.9).add_(0.1 * gradient)
-        second.mul_(0.999).add_(0.001 * gradient.square())
-        rounded.copy_(value.sub_(rate * first / (second.sqrt() + 1e-7)))
-    return slope
-
-
-def train_decoder(decoder, x, y, rate):
-    """One step on the codes `x`. Returns log p(y | x), and its gradient in x."""
-    output, inputs = forward(decoder, x.flatten(0, 1))
-    sign = 2 * y.to(x.dtype) - 1
-    chance = (output.view(len(x), *y.shape) * sign).clamp_min(-80).sigmoid()
-    slope = descend(decoder, inputs, ((chance - 1) * sign / len(x)).flatten(0, 1), rate)
-    return chance.log().sum(-1), -len(x) * slope.view_as(x)
-
-
-def fast_step(name, encoder, decoder, moments, y, noise, rate):
-    """A whole step with two samples. `moments` are those of Double CV's regression."""
-    logits, inputs = forward(encoder, y)
-    mean = logits.sigmoid()
-    if name == "DisARM":
-        noise = torch.stack([noise[0], 1 - noise[0]])
-    x = (noise < mean).to(logits.dtype)
-    fit, slope = train_decoder(decoder, x, y, rate)
-    G = leave_one_out(x, fit - (x * logits).sum(-1))  # f, up to a constant
-    if name == "DisARM":
-        G = G * logits.abs().sigmoid()
-    if name == "Double CV":
-        other = (slope - logits).flip(0)
-        control = leave_one_out(x, (other * (x - mean)).sum(-1)) - mean * (1 - mean) * other.mean(0)
-        alpha = -moments[0] * moments[1] / moments[2].clamp_min(1e-30)
-        latest = torch.stack([G.new_ones(()), (control * G).sum(), control.square().sum()])
-        moments.lerp_(latest, 0.05)
-        G = G + alpha * control
-    descend(encoder, inputs, -G, rate)
-
-
-def draw_turn(rng, latents):
-    """Every step's batch and noise. They are drawn on the CPU, and moved together."""
-    batches, noises = [], []
-    for _ in range(TURN):
-        batches.append(draw_batch(rng, device="cpu"))
-        noises.append(torch.from_numpy(rng.random((2, BATCH, latents), np.float32)))
-    return torch.stack(batches).to(run.device), torch.stack(noises).to(run.device)
-
-
-def fast_training(model, name, seed):
-    """A function that trains for the turn that ends at a given step, and the state to save."""
-    encoder, decoder = with_state(model.encoder), with_state(model.decoder)
-    moments = torch.zeros(3, device=run.device)
-    step = torch.compile(fast_step, fullgraph=True) if run.gives_verdicts else fast_step
-
-    def turn(last):
-        batches, noises = draw_turn(np.random.default_rng([seed, last]), model.latents)
-        for y, noise, rate in zip(batches, noises, adam_rates(last), strict=True):
-            step(name, encoder, decoder, moments, y, noise, rate)
-
-    tensors = [tensor for state in encoder + decoder for tensor in state]
-    return turn, [torch.nn.ParameterList(tensors), torch.nn.ParameterList([moments])]
-
-
-# %% tags=["hide-cell"]
 def logit_gradient(model, estimator, y, logits):
     q = Bernoulli(logits=logits.detach().requires_grad_(), validate_args=False)
     elbo = estimator(lambda x: model.log_ratio(x, y, logits), q)
@@ -572,26 +523,15 @@ def variances(model, estimator, batches):
     }
 
 
-STOPS = run.size(quick=[2, 4], full=[300, 1000, 3000, 10_000, 30_000, 100_000, 300_000, 1_000_000])
+STOPS = EARLY + LATE
 ADAPT, LONGER = run.size(quick=(2, 2), full=(200, 2000))
 BLOCKS, LAST_BLOCKS = run.size(quick=(2, 2), full=(6, 40))
-
-
-def long_run(seed):
-    """The weights at each of the stops."""
-    model, kept = new_model(seed), []
-    turn, (state, _) = fast_training(model, "RLOO", seed)  # RLOO has no regression
-    for last in pb.runs.resumable(range(TURN, STOPS[-1] + 1, TURN), state, kept):
-        turn(last)
-        if last in STOPS:
-            kept.append(parameters_to_vector(model.parameters()).detach())
-    return kept
 
 
 def adapt(model, rivals, draw, steps):
     """The model stands still, and the estimators learn their control variates."""
     for left in range(steps, 0, -1):
-        y = real(draw())
+        y = draw()
         logits = model.encoder(y)
         for (_, name), estimator in rivals.items():
             if name in ("RODEO", "RELAX") or (name == "Double CV" and left <= 100):  # it forgets
@@ -602,7 +542,7 @@ def measure(model, rivals, draw, blocks):
     """Within a block, the estimators get the same images and the same random numbers."""
     rows = []
     for block in range(blocks):
-        images = [real(draw()) for _ in range(run.size(quick=2, full=10))]
+        images = [draw() for _ in range(run.size(quick=2, full=10))]
         batches, stream = [(y, model.encoder(y)) for y in images], torch.randint(2**31, ()).item()
         for (K, name), estimator in rivals.items():
             torch.manual_seed(stream)
@@ -615,19 +555,19 @@ def measure(model, rivals, draw, blocks):
 
 def follow(seed):
     """The estimators carry what they have learned from each stop to the next."""
-    model, rows = new_model(seed), []
-    rivals = {(K, name): ESTIMATORS[name](K) for K in GROUPS for name in GROUPS[K]}
-    stages = [(*stop, ADAPT) for stop in zip(STOPS, long_run(seed), strict=True)]
+    early = train(rloo_formula, estimators.RLOO, EARLY, EARLY, EARLY[-1], seed)
+    checkpoints = [row["checkpoint"] for row in early] + LATE_CHECKPOINTS
+    rivals, rows = {(K, name): ESTIMATORS[name](K) for K in GROUPS for name in GROUPS[K]}, []
+    stages = [(*stop, ADAPT) for stop in zip(STOPS, checkpoints, strict=True)]
     stages.append((*stages[-1][:2], LONGER))
     for stage in pb.runs.resumable(range(len(stages)), rows, *rivals.values()):
-        (step, weights, steps), longer = stages[stage], stage == len(STOPS)
-        vector_to_parameters(weights.to(run.device), model.parameters())
+        (step, checkpoint, steps), longer = stages[stage], stage == len(STOPS)
+        model = restored(checkpoint)
         draw = functools.partial(draw_batch, np.random.default_rng([seed, 0, stage]))
         adapt(model, rivals, draw, steps)
         found = measure(model, rivals, draw, LAST_BLOCKS if longer else BLOCKS)
-        found[0] |= elbos(model, 10_000) | {"images": (255 * model.sample(12, seed=0)).tolist()}
         rows += [{"step": step, "longer": longer} | row for row in found]
-    return [row | {"images": np.uint8(row["images"])} if "images" in row else row for row in rows]
+    return rows
 
 
 probes = pb.runs.sweep(follow, [{"seed": 0}], name="long-run")
@@ -793,7 +733,7 @@ def from_the_checkpoint(make_estimator, stops, blocks, trains, seed):
         else:
             estimate(model, estimator.train(), y, logits)
         if step in stops:
-            state = {"step": step} | sampled_elbos(model)
+            state = {"step": step} | elbos(model)
             if hasattr(estimator, "log_tau"):
                 state["temperature"] = estimator.log_tau.exp().item()
             found = beside_rloo(model, estimator, blocks[step == stops[-1]], seed)
@@ -884,91 +824,41 @@ report.glue_figure("vae-versions", fig)
 # (vae-learning)=
 # ## Does less variance mean more learning?
 #
-# Low variance is only a means; what we want is a better model. So now RLOO, DisARM, Double CV and RODEO each train a model of their own, with two samples. We take three seeds, and 30,000 steps where the authors take a million.
+# Low variance is only a means; what we want is a better model. So now RLOO, DisARM, Double CV and RODEO each train a model of their own, with two samples. We take three seeds, and 100,000 steps where the authors take a million.
 #
 # The differences are small beside the ELBO's rise during training. To see them we *pair* the runs: those of one seed start from the same weights and see the
 # same batches, and we subtract RLOO's ELBO seed by seed ({numref}`fig-vae-gains`).
 
 # %% tags=["hide-cell"]
-EVERY, USE_FAST = run.size(quick=2, full=1000), True
-FAST = ["RLOO", "DisARM", "Double CV"]
+EVERY, steps = run.size(quick=(2, 4), full=(2000, 100_000))
 
 
-def plain_training(model, estimator, data, seed):
-    """Like `fast_training`, with the package's own step."""
-    likelihood = model.likelihood
-    lr = 1e-4 if likelihood == "gaussian" else 3e-4 if data == "fashion_mnist" else 1e-3
-    optimizer = torch.optim.Adam(model.parameters(), lr, fused=True)
-    step = training_step(model, estimator, optimizer)
-
-    def turn(last):
-        rng = np.random.default_rng([seed, last])
-        for _ in range(TURN):
-            step(real(draw_batch(rng, data, likelihood)))
-            rng.random((2, BATCH, model.latents), np.float32)  # to get `fast_training`'s batches
-
-    return turn, [model, estimator, optimizer]
-
-
-def race(data, likelihood, K, name, steps, seed):
-    model, estimator, rows = new_model(seed, likelihood), ESTIMATORS[name](K), []
-    rivals = {(K, other): ESTIMATORS[other](K) for other in GROUPS[K][:3]}
-    if name in FAST and (likelihood, K) == ("bernoulli", 2) and USE_FAST:
-        turn, state = fast_training(model, name, seed)
-    else:
-        turn, state = plain_training(model, estimator, data, seed)
-        rivals[K, name] = estimator
-    for last in pb.runs.resumable(range(TURN, steps + 1, TURN), rows, *state):
-        turn(last)
-        if last % EVERY == 0:
-            rows.append({"step": last} | elbos(model, 2000, data))
-    draw = functools.partial(draw_batch, np.random.default_rng([seed, 0]), data, likelihood)
+def race(formula, make_estimator, steps, seed):
+    """The ELBOs along the way, and at the end the variances of the cheaper estimators."""
+    rows = train(formula, make_estimator, range(EVERY, steps + 1, EVERY), [steps], steps, seed)
+    model = restored(rows[-1].pop("checkpoint"))
+    rivals = {(2, name): ESTIMATORS[name](2) for name in GROUPS[2][:3]}
+    draw = functools.partial(draw_batch, np.random.default_rng([seed, 0]))
     adapt(model, rivals, draw, run.size(quick=1, full=100))
     return rows + measure(model, rivals, draw, BLOCKS)
 
 
-def plain_rloo(steps, seed):
-    model, rows = new_model(seed), []
-    turn, state = plain_training(model, ESTIMATORS["RLOO"](2), "mnist", seed)
-    for last in pb.runs.resumable(range(TURN, steps + 1, TURN), rows, *state):
-        turn(last)
-        if last % EVERY == 0:
-            rows.append({"step": last} | elbos(model, 2000, "mnist"))
-    return rows
-
-
-def entries(problems, names, steps):
-    return [
-        {"data": data, "likelihood": likelihood, "K": K, "name": name, "steps": steps}
-        for data, likelihood, K in problems
-        for name in GROUPS[K]
-        if name in names
-    ]
-
-
-MAIN, steps = ("mnist", "bernoulli", 2), run.size(quick=4, full=30_000)
-problems = run.size(quick=[MAIN, ("mnist", "gaussian", 3)], full=[MAIN])
-seeds = range(run.size(quick=2, full=3))
-races = pd.concat(
-    pb.runs.sweep(
-        race, entries(problems, [name], steps), seeds=seeds, name=name.lower().replace(" ", "-")
-    )
-    for name in GROUPS[2]
-)
-CONTROL = "RLOO, the package's step"
-control = pb.runs.sweep(plain_rloo, {"steps": [steps]}, seeds=seeds, name="rloo-plain")
-races = pd.concat([races, control.assign(data="mnist", likelihood="bernoulli", K=2, name=CONTROL)])
+races, seeds = {}, range(run.size(quick=2, full=3))
+for name, formula in FORMULAS.items():
+    function = functools.partial(race, formula, ESTIMATORS[name])
+    label = name.lower().replace(" ", "-")
+    races[name] = pb.runs.sweep(function, {"steps": [steps]}, seeds=seeds, name=label)
+races = pd.concat(races, names=["name"]).reset_index("name")
 
 # %% tags=["hide-input"]
-PROBLEM, PARTS = ["data", "likelihood", "K"], ["training", "held-out"]
-races = races.set_index(PROBLEM).sort_index().loc[MAIN]
+PARTS = ["training", "held-out"]
 curves = races.dropna(subset="step").pivot(index=["seed", "step"], columns="name", values=PARTS)
 fig, axes = report.figure(1, 2, height=3.4, sharey=True)
 for ax, part in zip(axes, PARTS, strict=True):
     ax.axhline(0, color=report.COLORS["RLOO"], linewidth=1)
     for name in GROUPS[2][1:]:
         gain = (curves[part][name] - curves[part]["RLOO"]).unstack("seed")
-        gain = gain.groupby(np.arange(len(gain)) // 3).mean().set_axis(gain.index[1::3])
+        gain = gain.groupby(np.arange(len(gain)) // 5).mean().set_axis(gain.index[::5] + 2 * EVERY)
         bounds = np.array([report.confidence_interval(row) for row in gain.to_numpy()]).T
         report.band(ax, np.array(gain.index), *bounds, name, marker=MARKERS[name], markersize=4)
     ax.set(title=f"{part} images", xlabel="training step")
@@ -980,17 +870,17 @@ report.glue_figure("vae-gains", fig)
 # %% [markdown]
 # ```{glue:figure} vae-gains
 # :name: fig-vae-gains
-# :alt: Two panels, for training and held-out images, of each estimator's ELBO less RLOO's against the training step. All three lie above zero, with RODEO highest and Double CV lowest.
+# :alt: Two panels, for training and held-out images, of each estimator's ELBO less RLOO's against the training step. All three lie above zero, with RODEO highest. Double CV starts below DisARM, and draws level with it.
 #
-# The lead over RLOO, in stretches of 3,000 steps, with 95% intervals over the seeds. Higher is better.
+# The lead over RLOO, in stretches of 10,000 steps, with 95% intervals over the seeds. Higher is better.
 # ```
 
 # %% [markdown] tags=["finding"]
 # **All three train a better model than RLOO does, and RODEO the best.** On the training images Double CV ends {glue:text}`double-gain` nats ahead of RLOO, DisARM
 # {glue:text}`disarm-gain` and RODEO {glue:text}`rodeo-gain`.
 #
-# Double CV has not caught up with DisARM, which had the lower variance early on. That need not contradict the authors, who rank Double CV higher. They train for a million steps, by which the ELBO has risen {glue:text}`vae-still` nats more.
-# Our runs are too short to test that ranking.
+# The curves follow the variances. DisARM is the less noisy of the two cheap estimators at first, and leads Double CV by {glue:text}`double-behind` nats in the first 20,000 steps. Then their variances cross, and the gap closes.
+# The authors find Double CV ahead after a million steps, by which the ELBO has risen {glue:text}`vae-still` nats more. Our runs agree with that trend, but are too short to confirm it.
 
 # %% [markdown]
 # (vae-cost)=
@@ -1012,11 +902,11 @@ def timing(seed):
     """The estimators take turns of ten steps, after one turn to warm up."""
     steps, rows, rng = {}, [], np.random.default_rng(seed)
     for K, name in [*((2, name) for name in GROUPS[2]), (3, "RODEO"), (3, "RELAX")]:
-        model = new_model(seed)
+        model = fresh_model(seed)
         optimizer = torch.optim.Adam(model.parameters(), fused=True)
         steps[K, name] = training_step(model, ESTIMATORS[name](K), optimizer)
     for turn in range(run.size(quick=3, full=21)):
-        batches = [real(draw_batch(rng)) for _ in range(run.size(quick=1, full=10))]
+        batches = [draw_batch(rng) for _ in range(run.size(quick=1, full=10))]
         for (K, name), step in steps.items():
             began = clock()
             for y in batches:
@@ -1058,8 +948,8 @@ title = "A step's time, and the training ELBO less RLOO's in nats, with its 95% 
 report.table(pd.DataFrame(cells).T, title=title)
 
 # %% [markdown] tags=["finding"]
-# DisARM costs nothing more, and keeps its lead. Double CV's shrinks until three seeds cannot tell it from none. The talk calls its slopes free, but its step takes nearly a tenth longer.
-# RODEO's slower steps use up its whole lead. So this early in training, on a CPU, DisARM is the best buy.
+# All three still beat RLOO. DisARM costs nothing more, and keeps its lead. The talk calls Double CV's slopes free, but its step takes about a tenth longer.
+# RODEO's slower steps use up most of its lead, and leave it behind DisARM. So for a run of this length, on a CPU, DisARM is the best buy.
 
 # %% [markdown]
 # (choosing)=
@@ -1087,8 +977,8 @@ for estimator in (estimators.RLOO(2), estimators.Reinforce(2)):
     step = training_step(model, estimator, torch.optim.Adam(model.parameters(), fused=True))
     rng = np.random.default_rng(seed)
     for _ in range(run.size(quick=3, full=800)):
-        step(real(draw_batch(rng)))
-    final[type(estimator).__name__] = sampled_elbos(model)["held-out"]
+        step(draw_batch(rng))
+    final[type(estimator).__name__] = elbos(model)["held-out"]
 print({name: round(value) for name, value in final.items()})
 if run.gives_verdicts:
     assert final["RLOO"] > final["Reinforce"] + 10
@@ -1133,48 +1023,41 @@ if run.gives_verdicts:
 # | What | How |
 # |---|---|
 # | Data | MNIST's first 50,000 images; its test images are held out. Each pixel is redrawn as black or white at every use, with its grey level as the probability |
-# | Training | Adam at a rate of 0.001. Two runs of a million steps with RLOO, from the same weights but on other batches |
-# | The first run | Eight checkpoints, for {numref}`fig-vae-curves`. At each, the control variates adapt for 200 steps from where they were, and are measured on 6 blocks of 10 batches. At the last they adapt for 2,000 more, and are measured on 40 blocks |
-# | The second run | {numref}`fig-vae-million`, and the study of RELAX, on 3 blocks and at the end on 12. Its weights after 100,000 and 1,000,000 steps are stored in float16, in `million-steps.npz` |
+# | Training | Adam at a rate of 0.001 |
+# | The long run | A million steps with RLOO. Its weights after 100,000 and 1,000,000 steps are stored in float16, in `million-steps.npz`; its first 30,000 steps are trained again for the five earlier checkpoints |
+# | {numref}`fig-vae-curves` | At each checkpoint the control variates adapt for 200 steps from where they were, and are measured on 6 blocks of 10 batches. At the last they adapt for 2,000 more, and are measured on 40 blocks |
+# | The study of RELAX | From the last checkpoint, on 3 blocks and at the end on 12 |
 # | Intervals of variances | From ratios block by block, on a log scale. They cover the noise of the measurement, and not the difference between trained models |
-# | Short runs | Evaluated every 1,000 steps on 2,000 training and 2,000 held-out images. A final ELBO is the mean over the last 6,000 steps |
+# | Each estimator's own runs | Evaluated every 2,000 steps on 2,000 training and 2,000 held-out images. A final ELBO is the mean over the last 20,000 steps |
 #
-# The runs with RLOO, DisARM and Double CV replace `training_step` by a step that is written by hand and compiled, with matrix products in bfloat16, a format of 8 significant bits. Where that
+# All these runs replace `training_step` by one step that is written by hand and compiled, with matrix products in bfloat16, a format of 8 significant bits. Where that
 # cannot be compiled it takes float32. In float64 its gradients are the package's; in this run's format they start within {glue:text}`vae-rounding` of their length from them. Every measurement is made by autograd, in float32.
 # None of this has run on a real GPU.
 
 
 # %% tags=["hide-cell", "nbval-ignore-output"]
-def gradient_errors(name, step):
-    """How far the fast step's gradients are from the package's, with the same samples."""
-    model, estimator, rng = new_model(seed), ESTIMATORS[name](2), np.random.default_rng(seed)
-    networks = with_state(model.encoder), with_state(model.decoder)
-    for repeat in range(3):  # at a rate of 0, Adam's first moment just averages the gradients
+def gradient_errors(name, dtype):
+    """How far the hand-written step's gradients are from the package's, with the same samples."""
+    model, estimator, rng = fresh_model(seed), ESTIMATORS[name](2), np.random.default_rng(seed)
+    networks = adam_state(model.encoder, dtype), adam_state(model.decoder, dtype)
+    state = dict(ESTIMATORS[name](2).to(DEVICE).named_buffers())
+    for repeat in range(6):  # at a rate of 0, Adam's first moment just averages the gradients
         y = draw_batch(rng)
         torch.manual_seed(repeat)
-        (-0.1 * 0.9 ** (2 - repeat) * model.elbo(real(y), estimator).sum()).backward()
+        (-0.1 * 0.9 ** (5 - repeat) * model.elbo(y, estimator).sum()).backward()
         torch.manual_seed(repeat)
         noise = torch.rand(1 if name == "DisARM" else 2, BATCH, model.latents, device=DEVICE)
-        step(networks, y, noise)
+        formula_step(FORMULAS[name], state, *networks, y, noise, 0)
     for part, network in zip((model.encoder, model.decoder), networks, strict=True):
         wanted = parameters_to_vector(p.grad for p in part.parameters())
         found = parameters_to_vector(first for _, _, first, _ in network)
         yield ((found - wanted).norm() / wanted.norm()).item()
 
 
-def first_step(name):
-    moments = torch.zeros(3, device=DEVICE)
-    return lambda networks, y, noise: fast_step(name, *networks, moments, y, noise, 0)
-
-
-def second_step(networks, y, noise):
-    formula_step(rloo_formula, {}, *networks, y, noise, 0)
-
-
-errors = [error for name in FAST for error in gradient_errors(name, first_step(name))]
-rounding = max(*errors, *gradient_errors("RLOO", second_step))
+_, dtype = fastest(formula_step)
+rounding = max(error for name in FORMULAS for error in gradient_errors(name, dtype))
 report.glue("vae-rounding", rounding, ".0%")
-assert rounding < {torch.float64: 1e-10, torch.float32: 0.01, torch.bfloat16: 0.15}[LOW]
+assert rounding < {torch.float64: 1e-10, torch.float32: 0.01, torch.bfloat16: 0.15}[dtype]
 
 # %% [markdown]
 # (vae-published)=
@@ -1255,14 +1138,12 @@ report.table(pd.DataFrame(cells).T, title="Variance after adapting at the stored
 
 # %% [markdown]
 # (vae-short-runs)=
-# ### The short runs
-#
-# RODEO takes the package's own step, which rounds less than the compiled one. The last row shows what that alone is worth.
+# ### Each estimator's own runs
 
 # %% tags=["hide-input"]
 cells = {
     name: {p: with_interval(*report.confidence_interval(gain_of(name, part=p))) for p in PARTS}
-    for name in [*GROUPS[2][1:], CONTROL]
+    for name in GROUPS[2][1:]
 }
 title = "Final ELBO less RLOO's, in nats, with 95% intervals over the seeds (higher is better)"
 report.table(pd.DataFrame(cells).T, title=title)
@@ -1272,7 +1153,7 @@ report.table(pd.DataFrame(cells).T, title=title)
 
 # %% tags=["hide-input"]
 by_model = 100 * races.dropna(subset="block").pivot_table("weights", ["name", "seed"], "estimator")
-by_model = by_model.loc[GROUPS[2], FAST]
+by_model = by_model.loc[GROUPS[2], GROUPS[2][:3]]
 cells = by_model.groupby("name", sort=False).agg(report.mean_and_error)
 cells = cells.rename(index="trained with {}".format).rename_axis(index=None, columns=None)
 report.table(cells, title="Variance in the weights × 100 at the end, ± its standard error")
@@ -1291,7 +1172,7 @@ report.table(pd.DataFrame(cells).T, title="Time of a training step, with 95% int
 # (vae-open)=
 # ### What these runs leave open
 #
-# The costs are for one CPU thread, at the times above. The `paper` profile has the authors' runs, which cover both rows, and has never been run.
+# The costs are for one CPU thread, at the times of the package's step. The `paper` profile has the authors' runs, which cover both rows, and has never been run.
 #
 # | The claim | The run that would settle it | Hours |
 # |---|---|---|
@@ -1300,14 +1181,42 @@ report.table(pd.DataFrame(cells).T, title="Time of a training step, with 95% int
 #
 # That profile's RELAX is the package's. Its Omniglot is the original background set, shrunk to 28 × 28, and not the authors' split.
 
+
 # %% tags=["hide-input"]
-if run.profile == "paper":
-    problems = [(d, kind, K) for d in DATA for kind in ("bernoulli", "gaussian") for K in GROUPS]
-    grid = entries(problems, ESTIMATORS, 1_000_000)
-    rows = pb.runs.sweep(race, grid, seeds=range(seed, seed + 5), name="authors-runs")
-    by_seed = rows[rows["step"] > 990_000].groupby([*PROBLEM, "name", "seed"])[PARTS].mean()
-    cells = by_seed.groupby([*PROBLEM, "name"]).agg(report.mean_and_error)
-    report.table(cells, title="ELBO after a million steps, in nats, ± its standard error")
+def authors_run(data, likelihood, K, name, steps, seed):
+    """With the package's own step, which serves every problem."""
+    model = pb.BinaryVAE(784, likelihood=likelihood, seed=seed, **SIZES).to(DEVICE)
+    lr = 1e-4 if likelihood == "gaussian" else 3e-4 if data == "fashion_mnist" else 1e-3
+    estimator, optimizer = ESTIMATORS[name](K), torch.optim.Adam(model.parameters(), lr, fused=True)
+    step = training_step(model, estimator, optimizer)
+
+    def draw(rng, images, count):
+        if likelihood == "bernoulli":
+            return as_input(draw_images(rng, images, count))
+        return as_input(torch.tensor(images[rng.integers(len(images), size=count)])) / 127.5 - 1
+
+    for turn in pb.runs.resumable(range(steps // TURN), model, estimator, optimizer):
+        for y in draw(np.random.default_rng([seed, turn]), DATA[data][0], TURN * BATCH).chunk(TURN):
+            step(y)
+    rng = np.random.default_rng(0)
+    with torch.no_grad():
+        ends = [model.elbo(draw(rng, part, 100 * BATCH), estimators.RLOO()) for part in DATA[data]]
+    return {part: values.mean() for part, values in zip(PARTS, ends, strict=True)}
+
+
+if run.profile != "full":
+    length, seeds = run.size(quick=(2, range(1)), full=(1_000_000, range(seed, seed + 5)))
+    grid = [
+        {"data": data, "likelihood": likelihood, "K": K, "name": name, "steps": length}
+        for data in DATA
+        for likelihood in ("bernoulli", "gaussian")
+        for K in GROUPS
+        for name in GROUPS[K]
+    ]
+    grid = run.size(quick=grid[::6], full=grid)
+    rows = pb.runs.sweep(authors_run, grid, seeds=seeds, name="authors-runs")
+    cells = rows.groupby(["data", "likelihood", "K", "name"])[PARTS].agg(report.mean_and_error)
+    report.table(cells, title="ELBO at the end, in nats, ± its standard error")
 
 # %% tags=["hide-cell"]
 COMPARISONS = [
@@ -1367,10 +1276,10 @@ learns = [
     report.claim(
         run,
         "vae-learning",
-        f"After 30,000 steps, a binary VAE has a better ELBO with {name} than with {over}.",
-        source="book",
+        f"A binary VAE trains to a better ELBO with {name} than with {over}.",
+        source="talk",
         measure="gain in the ELBO, in nats an image",
-        values={f"{part} images": gain_of(name, over, part) for part in PARTS},
+        values={f"{p} images, a tenth of the talk's steps": gain_of(name, over, p) for p in PARTS},
         above=0,
     )
     for name, over in [("Double CV", "RLOO"), ("Double CV", "DisARM"), ("RODEO", "Double CV")]
@@ -1389,13 +1298,15 @@ _ = report.claim(
 )
 hours = seconds.mean() * 1_000_000 / 3600  # for one run of the authors' length
 # With three samples, the cheap estimators are taken to cost half as much again.
-one_problem = 5 * (hours.sum() + 1.5 * hours[2][FAST].sum())
+one_problem = 5 * (hours.sum() + 1.5 * hours[2][GROUPS[2][:3]].sum())
 report.glue("vae-cost-all", 6 * one_problem, ".0f")
 report.glue("vae-cost-two", 5 * hours[2].sum(), ".0f")
 if run.profile == "full":
     lowest = {name: report.confidence_interval(gains)[1] for name, gains in equal_time.items()}
-    assert lowest["Double CV"] < 0 < lowest["DisARM"]
-    assert run.device.type != "cpu" or lowest["RODEO"] < 0
+    assert lowest["DisARM"] > 0
+    if run.device.type == "cpu":
+        assert min(lowest.values()) > 0 and equal_time["RODEO"].mean() < gain_of("RODEO").mean() / 2
+        assert report.confidence_interval(equal_time["DisARM"] - equal_time["RODEO"])[1] > 0
 
 # %% tags=["hide-cell"]
 for key, name in {"double": "Double CV", "disarm": "DisARM", "rodeo": "RODEO"}.items():
@@ -1405,8 +1316,11 @@ ours = {key: geometric(100 * by_block(end)[key])[0] / value for key, value in PU
 report.glue("relax-published", ours.pop((3, "RELAX")), ".1f")
 report.glue("vae-agreement", np.ceil(100 * max(abs(v - 1) for v in ours.values())) / 100, ".0%")
 report.glue("vae-mean-share", (1 - end["weights"] / end["mean square"]).mean(), ".0%")
-still = million["training"].iloc[-1] - np.interp(30_000, million["step"], million["training"])
+still = million["training"].iloc[-1] - np.interp(steps, million["step"], million["training"])
 report.glue("vae-still", still, ".0f")
+behind = curves["training"]["DisARM"] - curves["training"]["Double CV"]
+behind = behind[behind.index.get_level_values("step") <= 20_000].groupby("seed").mean()
+report.glue("double-behind", behind.mean(), ".1f")
 rloo = split.loc["RLOO"]
 shares = {where: rloo[f"{where}, active"] / rloo[where] for where in ("logits", "batch fixed")}
 gain = shares["batch fixed"] * (1 - shares["logits"])
@@ -1427,10 +1341,11 @@ if run.profile == "full":
     assert low < 1 < high and by_block(end, "logits")[3].mean().idxmin() == "RELAX"
     assert (means["uncorrelated"] / means["batch fixed"]).between(0.9, 1.1).all()
     assert shares["logits"] < 0.5 < shares["batch fixed"] and rloo["active bits"] < 100
-    assert learns == ["holds", "does not hold", "holds"]
-    assert gain_of("RODEO", "DisARM").min() > gain_of(CONTROL).mean()
-    assert gain_of("Double CV", "DisARM").max() < 0 < gain_of("DisARM").min()
-    is_active = trained.encoder(real(draw_batch(rng))).std(0) > 1
+    assert learns == ["holds", "not testable at this size", "holds"]
+    assert gain_of("RODEO", "DisARM").min() > 0 and gain_of("DisARM").min() > 0
+    assert report.confidence_interval(behind)[1] > 0
+    assert abs(gain_of("Double CV", "DisARM").mean()) < behind.mean() / 3
+    is_active = trained.encoder(draw_batch(rng)).std(0) > 1
     response = trained.encoder[-1].weight.norm(dim=1)
     assert response[is_active].median() > 3 * response[~is_active].median()
     by_trainer = by_model.groupby("name").mean()

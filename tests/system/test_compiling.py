@@ -12,16 +12,15 @@ from tools.options import ROOT, all_chapters
 
 IN_A_WORKER = """
 def one_turn(seed):
-    model = new_model(seed)
-    before = sampled_elbos(model)["training"]
-    fast_training(model, "Double CV", seed)[0](TURN)
-    (row,) = train(rloo_formula, estimators.RLOO, [TURN], [], TURN, seed)
-    after = min(row["training"], sampled_elbos(model)["training"])
-    return {"gain": after - before, "process": os.getpid()}
+    before = elbos(fresh_model(seed))["training"]
+    (row,) = train(rodeo_formula, estimators.RODEO, [TURN], [], TURN, seed)
+    return {"gain": row["training"] - before, "process": os.getpid()}
+
+import os
 
 (row,) = pb.runs.sweep(one_turn, {}, jobs=2).itertuples()
 assert row.gain > 0 and row.process != os.getpid()
-print(LOW)
+print(fastest(formula_step)[1])
 """
 
 
@@ -29,8 +28,7 @@ def up_to_the_fast_step():
     """The chapter's code, with the data and the network of `quick`, and the step of `full`."""
     (chapter,) = (c for c in all_chapters(ROOT) if c.name.startswith("12_"))
     cells = [cell.source for cell in notebooks.code_cells(notebooks.source(chapter))]
-    names = ["def fastest", "def formula_step", "def fast_training"]
-    steps = [cell for cell in cells if any(name in cell for name in names)]
+    steps = [cell for cell in cells if "def fastest" in cell or "def formula_step" in cell]
     small, large = "profile, device = 'quick', 'cpu'", "run = pb.runs.start('full', 'cpu')"
     return "\n".join([cells[0], small, *cells[1:3], large, *steps])
 
@@ -59,7 +57,5 @@ def test_it_takes_the_first_format_that_compiles(refused, chosen, monkeypatch):
     real = torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, **how: real(f, backend=backend, **how))
     monkeypatch.setattr(torch, "set_flush_denormal", lambda on: None)  # it would outlast the test
-    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "0")
     exec(up_to_the_fast_step(), chapter := {})
-    assert chapter["LOW"] == chosen
-    assert os.environ["TORCHDYNAMO_DISABLE"] == "0"
+    assert chapter["fastest"](chapter["formula_step"])[1] == chosen
