@@ -17,11 +17,12 @@
 profile = "full"
 device = "auto"
 seed = 0
-long_runs = ["cubic-ssge", "cubic-gaussian", "pieces-ssge"]
+long_runs = ["periodic-long", "cubic-ssge", "cubic-gaussian", "pieces-ssge"]
 
 # %% tags=["hide-cell"]
 import copy
 import math
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -221,7 +222,7 @@ assert abs(slope - 12) < 2.5
 #
 # The talk has two examples, each with 20 observations: $y = 2 \sin 4x$ with the prior `Periodic() + RBF()`, and $y = x^3$ with `Linear() + RBF()`.
 # The exact GP is what the fBNN should become. The dullest control is Bayes by Backprop (BBB): the same network, with the prior $\N(0, 1)$ on its weights.
-# The periodic example comes first, in a small run of 1,000 steps, where the authors take 50,000.
+# The periodic example comes first. We train the fBNN once briefly, for 1,000 steps, and once as the authors do, for 50,000 at a lower rate. Our network is much smaller than theirs.
 
 # %% tags=["hide-cell"]
 PROBLEMS = {  # the function, the noise, the data's two intervals, and the plotted range
@@ -251,36 +252,42 @@ def toy_problem(problem, seed):
     return *parts, best_gp(kernels, *parts[:2], noise / scale.item(), learn_noise=False)
 
 
-FBNNS = {  # the estimator, the injected noise, the draws and the steps
-    "fBNN": (pb.scores.SSGE(bandwidth=1, width="per_column"), 0.01, 100, 1000),
-    "last layer": ("gaussian", 0.04, 60, 2000),
+SSGE = pb.scores.SSGE(bandwidth=1, width="per_column")
+FALLING, STEADY = {"lr": 0.01, "schedule": "cosine"}, {"lr": 0.001, "schedule": "constant"}
+FBNNS = {  # the estimator, the injected noise, the draws, the steps and Adam's rate
+    "fBNN": (SSGE, 0.01, 100, 1000, FALLING),
+    "last layer": ("gaussian", 0.04, 60, 2000, FALLING),
+    "fBNN, 50,000 steps": (SSGE, 0.01, 100, 50_000, STEADY),
 }
+BRIEF, LONG = ("GP", "BBB", "fBNN", "last layer"), "fBNN, 50,000 steps"
 
 
 def trained(method, build, x, y, gp, seed, measure):
-    """Bayes by Backprop, or one of the two functional BNNs."""
-    objective, draws, steps = None, 5, 2000
+    """Bayes by Backprop, or one of the functional BNNs."""
+    objective, draws, steps, rate = None, 5, 2000, FALLING
     if method in FBNNS:
-        estimator, gamma, draws, steps = FBNNS[method]
+        estimator, gamma, draws, steps, rate = FBNNS[method]
         prior = copy.deepcopy(gp).to(run.device)
         objective = pb.FunctionalELBO(prior, measure=measure, noise_std=gamma, estimator=estimator)
     settings = {"select": "last_layer"} if method == "last layer" else {"fraction": 1}
     settings |= {"likelihood": pb.GaussianLikelihood(gp.noise_std), "initial_std": 0.02}
     model = pb.PartialBayes(build, inference="mean_field", seed=seed, **settings).to(run.device)
     options = {"steps": run.size(quick=1, full=steps), "samples": run.size(quick=10, full=draws)}
-    options |= {"lr": 0.01, "schedule": "cosine", "progress": False}
-    pb.fit(model, x, y, objective=objective, seed=seed, **options)
+    pb.fit(model, x, y, objective=objective, seed=seed, progress=False, **options, **rate)
     return model
 
 
-def predictions(build, x, y, gp, seed, measure, new):
+def predictions(build, x, y, gp, seed, measure, new, methods=BRIEF):
     count = run.size(quick=10, full=2000)
-    yield "GP", gp.predict(x, y, new, count, seed=seed)
-    for method in ["BBB", *FBNNS]:
-        yield method, trained(method, build, x, y, gp, seed, measure).predict(new, count, seed=seed)
+    for method in methods:
+        if method == "GP":
+            yield method, gp.predict(x, y, new, count, seed=seed)
+        else:
+            model = trained(method, build, x, y, gp, seed, measure)
+            yield method, model.predict(new, count, seed=seed)
 
 
-def on_periodic(seed):
+def on_periodic(methods, seed):
     x, y, grid, truth, gp = toy_problem("periodic", seed)
     edge, beyond, rows = grid.max().item(), grid.abs() > x.abs().max(), []
 
@@ -292,7 +299,7 @@ def on_periodic(seed):
         return network
 
     exact = gp.posterior(x, y, grid)[1].diagonal().sqrt().mean()
-    for name, prediction in predictions(build, x, y, gp, seed, (-edge, edge), grid):
+    for name, prediction in predictions(build, x, y, gp, seed, (-edge, edge), grid, methods):
         mean, std = prediction.mean.cpu(), prediction.epistemic_std.cpu()
         row = {"model": name, "std ratio": std.mean() / exact, "data": torch.cat([x, y], 1)}
         row["error"] = (mean - truth)[beyond].norm() / truth[beyond].norm()
@@ -301,13 +308,19 @@ def on_periodic(seed):
 
 
 repeats = range(seed, seed + run.size(quick=1, full=5, paper=10))
-periodic = pb.runs.sweep(on_periodic, {}, seeds=repeats, name="periodic")
+FIXED = range(run.size(quick=1, full=3))  # the long runs' seeds
+periodic = pd.concat(
+    [
+        pb.runs.sweep(partial(on_periodic, BRIEF), {}, seeds=repeats, name="periodic"),
+        pb.runs.sweep(partial(on_periodic, [LONG]), {}, seeds=FIXED, name="periodic-long"),
+    ]
+)
 
 # %% tags=["hide-input"]
-COLORS = report.COLORS | {"BBB": report.COLORS["BNN"]}
-fig, axes = report.figure(3, 1, height=4.6, sharex=True, sharey=True)
-shown = periodic[periodic["seed"] == seed].set_index("model")
-for ax, model in zip(axes, ["BBB", "GP", "fBNN"], strict=True):
+COLORS = report.COLORS | {"BBB": report.COLORS["BNN"], LONG: report.COLORS["fBNN"]}
+fig, axes = report.figure(4, 1, height=5.8, sharex=True, sharey=True)
+shown = periodic.drop_duplicates("model").set_index("model")
+for ax, model in zip(axes, ["BBB", "GP", "fBNN", LONG], strict=True):
     grid, truth, centre, std = shown.loc[model, "curves"].T
     ax.fill_between(
         grid, centre - 1.645 * std, centre + 1.645 * std, color=COLORS[model], alpha=0.4
@@ -315,16 +328,16 @@ for ax, model in zip(axes, ["BBB", "GP", "fBNN"], strict=True):
     ax.plot(grid, centre, color=COLORS[model])
     ax.plot(grid, truth, "--", color="black", linewidth=0.7)
     ax.plot(*shown.loc[model, "data"].T, "o", color="black", markersize=3.5)
-    ax.set(title=model, ylabel="$f(x)$", ylim=(-3, 3))
+    ax.set(title=model + ", 1,000 steps" * (model == "fBNN"), ylabel="$f(x)$", ylim=(-3, 3))
 ax.set_xlabel("$x$, standardised")
 report.glue_figure("functional", fig)
 
 # %% [markdown]
 # ```{glue:figure} functional
 # :name: fig-functional
-# :alt: Three fits to a sine wave. Bayes by Backprop loses the wave beyond the data, while the GP and the functional network go on oscillating with the true function.
+# :alt: Four fits to a sine wave. Bayes by Backprop loses the wave beyond the data, while the GP and both functional networks go on oscillating with the true function.
 #
-# Each model's mean, and a band that holds 90% of its functions, for the first of five seeds. The truth is dashed.
+# Each model's mean, and a band that holds 90% of its functions, for the first seed. The truth is dashed.
 # ```
 
 
@@ -341,31 +354,35 @@ def glue_ratio(name, ratios, spec=".2f"):
 
 
 error = by_seed(periodic, "error", "model")
-verdicts["period"] = report.claim(
-    run,
-    "smooth-and-periodic",
-    "A functional BNN with a periodic prior predicts a sine wave beyond the data with less than "
-    "half the error of Bayes by Backprop.",
-    source="talk",
-    measure="error, over Bayes by Backprop's",
-    values={"20 observations, 1,000 steps": error["fBNN"] / error["BBB"]},
-    below=0.5,
-    log=True,
-)
+for length, ratios in {
+    "1,000 steps": error["fBNN"] / error["BBB"],
+    "the source's 50,000 steps": error[LONG] / error["BBB"].mean(),
+}.items():
+    verdicts[length] = report.claim(
+        run,
+        "smooth-and-periodic",
+        f"After {length}, a functional BNN with a periodic prior predicts a sine wave beyond the "
+        "data with less than half the error of Bayes by Backprop.",
+        source="talk",
+        measure="error, over Bayes by Backprop's",
+        values={f"20 observations, {len(ratios)} seeds": ratios},
+        below=0.5,
+        log=True,
+    )
 if run.profile == "full":
-    assert verdicts["period"] == "holds" and error["BBB"].mean() > 1
-    assert abs(error["fBNN"].mean() - error["GP"].mean()) < 0.05
+    assert verdicts["1,000 steps"] == "holds" and error["BBB"].mean() > 1
+    assert all(abs(error[name].mean() - error["GP"].mean()) < 0.05 for name in ("fBNN", LONG))
 
 # %% [markdown] tags=["finding"]
 # **The prior on functions does its job.** The fBNN carries the wave on beyond the data about as accurately as the GP does. BBB does worse there than
-# predicting zero ({ref}`table <periodic-results>`).
+# predicting zero ({ref}`table <periodic-results>`). The long run does as well as the brief one, though its three seeds give a wide interval.
 
 # %% [markdown]
 # (narrow-bands)=
 # ### Is the band right?
 #
 # We measure the **std ratio**: the average std of a model's functions over that of the exact posterior's. So 1 is right, and less is overconfident.
-# The cubic example runs for the authors' full 10,000 steps, but with two layers of 32 units where they have 100.
+# We do so on both examples. The cubic one runs for the authors' full 10,000 steps, but with two layers of 32 units where they have 100.
 #
 # To see what SSGE is to blame for, we train the same network with a **fitted Gaussian** in its place: $s_q$ is then the score of the Gaussian that has the draws' mean and covariance.
 
@@ -432,7 +449,6 @@ def on_cubic(estimator, seed):
     return described(history, x, y) | exact
 
 
-FIXED = range(run.size(quick=1, full=3))  # the long runs' seeds
 cubic = pd.concat(
     pb.runs.sweep(on_cubic, {"estimator": [name]}, seeds=FIXED, name=f"cubic-{name.lower()}")
     for name in ("SSGE", "Gaussian")
@@ -474,6 +490,7 @@ report.glue_figure("cubic-width", fig)
 
 # %% tags=["hide-cell"]
 width = by_seed(cubic, "std ratio", "estimator")
+widest = by_seed(periodic, "std ratio", "model")
 verdicts["width"] = report.claim(
     run,
     "narrow-bands",
@@ -481,7 +498,10 @@ verdicts["width"] = report.claim(
     "15% of the exact posterior's.",
     source="book",
     measure="std, over the GP's",
-    values={"the cubic, the source's 10,000 steps, 2 × 32 units": width["SSGE"]},
+    values={
+        "the cubic, the source's 10,000 steps, 2 × 32 units": width["SSGE"],
+        "the sine wave, the source's 50,000 steps, 2 × 40 units": widest[LONG],
+    },
     above=0.85,
     below=1.15,
     log=True,
@@ -489,19 +509,24 @@ verdicts["width"] = report.claim(
 glue_ratio("cubic-ssge", width["SSGE"])
 glue_ratio("cubic-gaussian", width["Gaussian"])
 report.glue("cubic-gap", by_seed(cubic, "mean gap", "estimator")["SSGE"].mean(), ".1f")
-report.glue("last-layer", by_seed(periodic, "std ratio", "model")["last layer"].mean(), ".2f")
+glue_ratio("periodic-brief", widest["fBNN"])
+glue_ratio("periodic-long", widest[LONG])
+report.glue("last-layer", widest["last layer"].mean(), ".2f")
 if run.profile == "full":
     assert verdicts["width"] == "does not hold" and cubic["mean gap"].mean() < 0.5
     assert width["SSGE"].mean() < width["Gaussian"].mean() < 0.85
-    widest = by_seed(periodic, "std ratio", "model")
     assert widest["last layer"].min() > widest["fBNN"].max()
+    assert widest["fBNN"].max() < 0.65 and widest[LONG].between(0.75, 1).all()
 
 # %% [markdown] tags=["finding"]
-# **The mean is right, and the band is too narrow.** The mean is {glue:text}`cubic-gap` of the GP's stds from the GP's. But with SSGE the std ratio ends at {glue:text}`cubic-ssge`
+# **The mean is right, and the band is too narrow.** On the sine wave most of that is a matter of training. The std ratio is {glue:text}`periodic-brief` after the brief run, and
+# {glue:text}`periodic-long` after the authors' long one (95% interval {glue:text}`periodic-long-interval`).
+#
+# On the cubic their length of training is not enough. The mean is {glue:text}`cubic-gap` of the GP's stds from the GP's. But with SSGE the std ratio ends at {glue:text}`cubic-ssge`
 # (95% interval {glue:text}`cubic-ssge-interval`). The fitted Gaussian reaches {glue:text}`cubic-gaussian` ({glue:text}`cubic-gaussian-interval`), so the estimator is only part of the cause. The rest lies with this
 # network or its training, and the authors' wider one may do better.
 #
-# It helps to make only the *last layer* random, so that $q$ is Gaussian, and to inject more noise. With a fitted Gaussian, {ref}`that version <mended-fbnn>` has a ratio of {glue:text}`last-layer` on the periodic example. Its 90% intervals cover {glue:text}`covers-mended` of the months in {ref}`a forecast of CO₂ <functional-co2>`.
+# It helps to make only the *last layer* random, so that $q$ is Gaussian, and to inject more noise. With a fitted Gaussian, {ref}`that version <mended-fbnn>` has a ratio of {glue:text}`last-layer` on the sine wave after only 2,000 steps. Its 90% intervals cover {glue:text}`covers-mended` of the months in {ref}`a forecast of CO₂ <functional-co2>`.
 
 # %% [markdown]
 # (implicit-priors)=
@@ -1003,14 +1028,14 @@ if run.gives_verdicts:
 #
 # | | Cubic | Periodic | Piecewise |
 # |---|---|---|---|
-# | Steps | 10,000 | 1,000 (50,000) | 30,000 |
+# | Steps | 10,000 | 50,000; or 1,000 | 30,000 |
 # | Hidden units | 2 × 32 (2 × 100), ReLU | 2 × 40 (5 × 500) | 2 × 32 (2 × 100), tanh |
 # | Draws | 100 | 100 | 100 (500) |
 # | Observations | 20 | 20 | 20 (40) |
 # | Random inputs | 20 | 20 (40) | 20 (100) |
 # | Injected noise | 0.01 | 0.01 | 0 |
 # | SSGE's share | 0.99 | 0.99 | 0.9 |
-# | Adam's rate | 0.001 | 0.01, falling (0.001) | 0.003 |
+# | Adam's rate | 0.001 | 0.001; or 0.01, falling | 0.003 |
 #
 # The authors' values are in brackets where they differ. The periodic network's first layer starts as bumps, $e^{-z^2}$, spread over the plotted range, so that it can learn six periods quickly.
 #
@@ -1028,7 +1053,7 @@ assert_close(ours, pb.scores.SSGE(terms=terms, width=1.0).fit(f / scale).at_samp
 # (periodic-results)=
 # ### The two examples with a GP prior
 #
-# The *error* is that of the mean beyond the data, relative to the truth's size, so predicting zero scores 1. BBB takes 2,000 steps.
+# The *error* is that of the mean beyond the data, relative to the truth's size, so predicting zero scores 1. BBB takes 2,000 steps. The long run has three seeds, and the others five.
 
 
 # %% tags=["hide-input"]
@@ -1088,7 +1113,7 @@ assert_close(narrow - wide, cost_of_narrowing)
 # ### A forecast of the CO₂ record
 #
 # We train on two months in every five of the Mauna Loa record from 1980 to 1994, and forecast 1995 to 2001. The prior is a trend, plus a slow wobble, plus a yearly cycle. Each network has
-# one hidden layer of 40 units, and is given the time, the season as a sine and a cosine, and a bump centred on each year. The other settings are the periodic example's. The three seeds share one record, so they
+# one hidden layer of 40 units, and is given the time, the season as a sine and a cosine, and a bump centred on each year. The other settings are those of the periodic example's brief runs. The three seeds share one record, so they
 # show the luck of training and not that of the data.
 
 # %% tags=["hide-input"]
