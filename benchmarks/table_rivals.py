@@ -22,7 +22,7 @@ from sklearn.gaussian_process.kernels import Matern, WhiteKernel
 from sklearn.model_selection import train_test_split
 
 import pbnn_core as pb
-from benchmarks.record import one_core, record
+from benchmarks.record import headline, one_core, record
 
 TABLES, SPLITS = ("concrete", "energy", "yacht"), 2
 BDE_MEMBERS = 8
@@ -129,10 +129,11 @@ def main() -> int:
     one_core()
     os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={BDE_MEMBERS}"
     warnings.simplefilter("ignore")
-    rows = []
+    rows, seconds = [], dict.fromkeys(METHODS, 0.0)
     for table in TABLES:
         for method in METHODS:
             runs = pd.DataFrame([measure(table, method, split) for split in range(SPLITS)])
+            seconds[method] += runs["seconds"].sum()
             rows.append(
                 {
                     "Table": table,
@@ -144,6 +145,8 @@ def main() -> int:
                 }
             )
             print(*rows[-1].values(), sep=", ", file=sys.stderr)
+    peer = "BDE, the only one about as accurate; with compiling"
+    headline("Fitting a small table", peer, seconds["BDE"] / seconds["`PBNNRegressor`"])
     packages = "ngboost", "catboost", "scikit-learn", "sklearn-contrib-bde"
     return record("table_rivals", rows, *packages)
 

@@ -153,6 +153,9 @@ def commands(source: Path, folder: Path) -> list[dict[str, str]]:
         f"`pbnn predict`, {MANY_ROWS:,} rows": ["predict", model, large, "-o", folder / "b.csv"],
     }.items():
         times[name] = python(source, *PBNN, *arguments)[0]
+    report = {"REPORT_DATA": str(small), "REPORT_TARGET": "y", "REPORT_OUT": str(folder / "report")}
+    os.environ.update(report, DEVICE="cpu", JOBS="1")
+    times[f"`make report`, {NEW_ROWS:,} rows"] = python(source, "-m", "tools", "report")[0]
     predict = pb.load(folder / "Friedman today.safetensors").predict
     for rows in (MANY_ROWS, 10 * MANY_ROWS):
         times[f"`predict` in Python, {rows:,} means"] = seconds(predict, X[:rows])
