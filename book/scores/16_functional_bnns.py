@@ -354,23 +354,24 @@ def glue_ratio(name, ratios, spec=".2f"):
 
 
 error = by_seed(periodic, "error", "model")
-for length, ratios in {
-    "1,000 steps": error["fBNN"] / error["BBB"],
-    "the source's 50,000 steps": error[LONG] / error["BBB"].mean(),
-}.items():
-    verdicts[length] = report.claim(
-        run,
-        "smooth-and-periodic",
-        f"After {length}, a functional BNN with a periodic prior predicts a sine wave beyond the "
-        "data with less than half the error of Bayes by Backprop.",
-        source="talk",
-        measure="error, over Bayes by Backprop's",
-        values={f"20 observations, {len(ratios)} seeds": ratios},
-        below=0.5,
-        log=True,
-    )
+after_brief = error["fBNN"] / error["BBB"]
+report.claim(
+    run,
+    "smooth-and-periodic",
+    "A functional BNN with a periodic prior predicts a sine wave beyond the data with less than "
+    "half the error of Bayes by Backprop.",
+    source="talk",
+    measure="error, over Bayes by Backprop's",
+    values={
+        "1,000 steps": after_brief,
+        "the source's 50,000 steps": error[LONG] / error["BBB"].mean(),
+    },
+    below=0.5,
+    log=True,
+)
 if run.profile == "full":
-    assert verdicts["1,000 steps"] == "holds" and error["BBB"].mean() > 1
+    assert report.confidence_interval(np.log(after_brief))[2] < np.log(0.5)
+    assert error["BBB"].mean() > 1
     assert all(abs(error[name].mean() - error["GP"].mean()) < 0.05 for name in ("fBNN", LONG))
 
 # %% [markdown] tags=["finding"]
