@@ -9,8 +9,8 @@
 # than a plain one?
 
 # %% [markdown] tags=["finding"]
-# Often it does, but a simpler agent may do as well. Trained as long as in the talk, the fBNN leads a plain network on four of the talk's problems by about the published margin, though three trials
-# measure that only roughly. On a problem built to make exploring hard it often gets stuck. There a linear model, or even a little random play, does better.
+# Often it does, but a simpler agent may do as well. Trained as long as in the talk, the fBNN has the least regret of seven agents, on average over the talk's six problems.
+# On a problem built to make exploring hard it often gets stuck. There a linear model, or even a little random play, does better.
 
 # %% tags=["parameters", "hide-cell"]
 profile = "full"
@@ -21,6 +21,7 @@ long_runs = [
     "long-fbnn",
     "long-greedy",
     "long-bbb",
+    "long-dropout",
     "long-linear",
     "long-neural-linear",
     "long-laplace",
@@ -393,15 +394,14 @@ report.glue_figure("wheel-regret", fig)
 # | `jester` | 32 | 8 | A user's rating of the chosen joke |
 # | `mushroom` | 117 | 2 | 0 for abstaining; 5 for eating, or −35 half the time if it is poisonous |
 #
-# In the talk's table the fBNN's mean relative regret is {glue:text}`talk-bbb-six` percentage points below BBB's, and {glue:text}`talk-greedy-six` below the greedy network's. We test that **on the talk's own training schedule**: 100 steps
-# on batches of 512 every 50 rounds, for 2,000 rounds. An fBNN trial then takes minutes, so our experiment is smaller in other ways. It has three trials of each of the first four problems. It leaves out `mushroom`, which is by far the noisiest, and `jester`, of which we have only a stand-in.
-# Those are the two on which the talk's fBNN loses to the greedy network, so we compare with the talk's figures *for the same four*. Our `covertype` is a subset of the talk's ({ref}`all the differences <bandit-settings>`).
+# In the talk's table the fBNN's mean relative regret is {glue:text}`talk-bbb` percentage points below BBB's, and {glue:text}`talk-greedy` below the greedy network's. It is level with *dropout*, an agent that switches off a
+# random fifth of its hidden units for each decision {cite:p}`gal2016`. We test that **on the talk's own training schedule**: 100 steps on batches of 512 every 50 rounds, for 2,000 rounds. Each agent plays ten trials of each problem.
+# Our `covertype` is a subset of the talk's, and our `jester` a stand-in with other users and jokes ({ref}`all the differences <bandit-settings>`).
 #
 # The trials are *paired*: all agents meet the same contexts and rewards, so a lucky trial cancels from the difference between two agents.
 
 # %% tags=["hide-cell"]
-SOME = run.size(quick=["statlog"], full=["statlog", "covertype", "adult", "financial"])
-LONG_TRIALS, LONG = run.size(quick=(1, TINY), full=(3, SOURCE))
+LONG_TRIALS, LONG = run.size(quick=(1, TINY), full=(10, SOURCE))
 DRAWS = {"samples": run.size(quick=10, full=100), "prior_steps": run.size(quick=1, full=10)}
 
 
@@ -427,7 +427,7 @@ def long_experiment(label, method, options, batches):
     grid = [
         {"name": name, "trials": json.dumps(batch), **agent, "seed": batch[0]}
         for batch in batches
-        for name in SOME
+        for name in SIX
     ]
     return pb.runs.sweep(play_long, grid, name=f"long-{label}", timings=["seconds"])
 
@@ -438,13 +438,14 @@ long = {
     "fBNN": long_experiment("fbnn", "fbnn", LONG | DRAWS, singly),
     "Greedy": long_experiment("greedy", "greedy", LONG, [REPEATS * together[0]]),
     "BBB": long_experiment("bbb", "bbb", LONG, together),
+    "Dropout": long_experiment("dropout", "dropout", LONG, together),
     "Linear": long_experiment("linear", "linear", {}, together),
     "Neural linear": long_experiment("neural-linear", "neural linear", LONG, together),
     "Laplace ensemble": long_experiment("laplace", "laplace", LONG, together),
 }
 long = pd.concat(long, names=["agent"]).reset_index("agent")
-by_problem = long.pivot_table("regret", ["agent", "trial"], "name")[SOME]
-of_some = by_problem.mean(axis=1)
+by_problem = long.pivot_table("regret", ["agent", "trial"], "name")[SIX]
+overall = by_problem.mean(axis=1)
 
 TALK = {
     "fBNN": [21.38, 8.85, 47.16, 9.90, 75.55, 88.43],
@@ -459,30 +460,28 @@ TALK = {
     "Alpha": [61.00, 70.91, 97.63, 85.94, 87.80, 99.60],
 }
 TALK = pd.DataFrame(TALK, ["mushroom", "statlog", "covertype", "financial", "jester", "adult"]).T
-for agent in ("Greedy", "BBB"):
-    report.glue(f"talk-{agent.lower()}-six", (TALK.loc[agent] - TALK.loc["fBNN"]).mean(), ".0f")
 
 # %% tags=["hide-input"]
 means = by_problem.groupby("agent").mean()
 order = means.mean(axis=1).sort_values().index
 explores = long.groupby("agent")["exploration"].mean()
 cells = {
-    "ours": of_some.groupby("agent").agg(report.mean_and_error, ".1f"),
-    "talk's": TALK[SOME].mean(axis=1),
+    "ours": overall.groupby("agent").agg(report.mean_and_error, ".1f"),
+    "talk's": TALK[SIX].mean(axis=1),
     "mean rank": means.rank().mean(axis=1),
     "explores, %": explores,
 }
-title = "Mean relative regret of four problems, in percent, ± the standard error over trials"
+title = "Mean relative regret of the six problems, in percent, ± the standard error over trials"
 report.table(
     pd.DataFrame(cells).loc[order].astype(object).fillna("–").rename_axis(None), ".1f", title=title
 )
 
 # %% [markdown]
-# The *mean rank* is an agent's place among the six agents of this table, from 1 for the best, averaged over the problems. The last column is the share of exploring rounds.
+# The *mean rank* is an agent's place among the seven agents of this table, from 1 for the best, averaged over the problems. The last column is the share of exploring rounds.
 
 # %% tags=["hide-input"]
-leads = {agent: of_some[agent] - of_some["fBNN"] for agent in order.drop("fBNN")}
-talk_leads = (TALK[SOME] - TALK.loc["fBNN", SOME]).mean(axis=1)
+leads = {agent: overall[agent] - overall["fBNN"] for agent in order.drop("fBNN")}
+talk_leads = (TALK[SIX] - TALK.loc["fBNN", SIX]).mean(axis=1)
 fig, ax = report.figure(height=3.1)
 dot_plot(ax, leads, talk_leads)
 ax.axvline(0, color="0.6", linewidth=0.8, zorder=0)
@@ -492,17 +491,17 @@ report.glue_figure("fbnn-leads", fig)
 # %% [markdown]
 # ```{glue:figure} fbnn-leads
 # :name: fig-fbnn-leads
-# :alt: A dot plot with a row for each of five rivals. All the mean leads are to the right of zero. The talk's lead lies on top of ours for the greedy network, and far to the right of ours for BBB.
+# :alt: A dot plot with a row for each of six rivals. All the intervals are to the right of zero. The talk's lead is to the left of ours for dropout and the greedy network, and far to the right of ours for BBB.
 #
-# Each agent's relative regret less the fBNN's, on the mean of four problems. To the right of the line the fBNN is better.
+# Each agent's relative regret less the fBNN's, on the mean of the six problems. To the right of the line the fBNN is better.
 # ```
 
 # %% [markdown] tags=["finding"]
-# **The fBNN comes first, as the talk says** ({numref}`fig-fbnn-leads`). It leads the greedy network by {glue:text}`lead-greedy` ± {glue:text}`lead-greedy-error` percentage points (a 95% interval), where the talk has {glue:text}`talk-greedy-some`.
-# It clearly beats the linear and neural linear agents. Its lead over our Laplace ensemble is uncertain at {glue:text}`lead-laplace-ensemble` ± {glue:text}`lead-laplace-ensemble-error`, for about {glue:text}`fbnn-cost` times the computing time.
+# **The fBNN comes first** ({numref}`fig-fbnn-leads`). It leads the greedy network by {glue:text}`lead-greedy` ± {glue:text}`lead-greedy-error` percentage points (a 95% interval), which is more than the talk's {glue:text}`talk-greedy`.
+# It leads dropout by {glue:text}`lead-dropout` ± {glue:text}`lead-dropout-error`, and our Laplace ensemble by {glue:text}`lead-laplace-ensemble` ± {glue:text}`lead-laplace-ensemble-error`, at about {glue:text}`fbnn-cost` times the ensemble's computing time.
 #
-# **It leads BBB too, but by far less than published.** We measure {glue:text}`lead-bbb` ± {glue:text}`lead-bbb-error`, where the talk has {glue:text}`talk-bbb-some`. Our BBB is far better than the talk's. One difference is that ours shares the fBNN's learning rate,
-# and the authors' starts at a hundred times that.
+# **It leads BBB too, but by far less than published.** We measure {glue:text}`lead-bbb` ± {glue:text}`lead-bbb-error`, where the talk has {glue:text}`talk-bbb`. Our BBB is far better than the talk's. One difference is that our rivals share the fBNN's learning rate,
+# and the authors' start at a hundred times that. So the size of every lead here may depend on a setting that we did not tune.
 
 # %% tags=["hide-input"]
 over_greedy = by_problem.loc["Greedy"] - by_problem.loc["fBNN"]
@@ -515,24 +514,25 @@ report.glue_figure("lead-by-problem", fig)
 # %% [markdown]
 # ```{glue:figure} lead-by-problem
 # :name: fig-lead-by-problem
-# :alt: A dot plot with a row for each of four problems. The lead is largest on covertype, about ten percentage points, both in our trials and in the talk.
+# :alt: A dot plot with a row for each of six problems. The lead is largest on covertype, about twelve percentage points, both in our trials and in the talk. On mushroom and jester our interval includes zero, and the talk's lead is negative.
 #
 # The greedy network's relative regret less the fBNN's, problem by problem.
 # ```
 
 # %% [markdown] tags=["finding"]
-# **Is that lead due to exploring?** It is largest on `covertype`, as in the talk ({numref}`fig-lead-by-problem`). But the fBNN explores in only {glue:text}`explores-fbnn`% of the rounds, and its prior and small starting weights also guard against overfitting.
-# The greedy network has no such guard: its regret on `covertype` is {glue:text}`covertype-long` here, and {glue:text}`covertype-short` in 60 other trials with *less* training, though those two means' intervals overlap. So part of the lead may be better prediction, and our runs do not separate the two.
-# Unlike on the wheel, greedy play is never far behind here, perhaps because varied contexts lead it to try every arm anyway {cite:p}`bastani2021`.
+# **The lead depends on the problem** ({numref}`fig-lead-by-problem`). It is largest on `covertype`, as in the talk. On `mushroom` and `jester`, where the talk's fBNN loses to greedy play, we cannot tell the two apart.
+# And on `mushroom` the linear agent beats the fBNN ({ref}`each problem <long-bandit-results>`).
 #
-# The talk's lead of {glue:text}`talk-greedy-six` percentage points on all six problems stays **undecided at this size**. It would take about {glue:text}`trials-needed` paired trials of each to resolve it.
-# The full results have {ref}`each problem <long-bandit-results>`, and {ref}`all six with short training <short-bandit-results>`, where the fBNN does about as well as the talk's other leading agents.
+# **Is the lead due to exploring?** The fBNN explores in only {glue:text}`explores-fbnn`% of the rounds. Its prior and small starting weights also guard against overfitting, and the greedy network has no such guard.
+# So as a control we train that network *less*, as on the wheel, in {ref}`60 other trials <short-bandit-results>`. On `covertype` its regret falls from {glue:text}`covertype-long` to {glue:text}`covertype-short`, which closes about half of the gap.
+# But it loses elsewhere, and its mean of the six hardly moves: from {glue:text}`greedy-long` to {glue:text}`greedy-short`. Part of the lead may still be better prediction; our runs cannot separate that from exploring.
+# Unlike on the wheel, greedy play is never far behind here, perhaps because varied contexts lead it to try every arm anyway {cite:p}`bastani2021`.
 
 # %% [markdown]
 # ## What to use when
 #
 # - **Start with the linear agent.** It is exact, fast and has no network to train.
-# - **If its regret stays high,** as on `statlog` and `covertype`, try a network. `Neural("laplace")` is cheap, and with short training it beat a greedy network on both kinds of problem. `Neural("fbnn")` was the best on the talk's schedule, if you can afford it.
+# - **If its regret stays high,** as on `statlog` and `covertype`, try a network. `Neural("laplace")` is cheap, and it beat a greedy network on both kinds of problem. `Neural("fbnn")` was the best on the talk's schedule, if you can afford it.
 # - **Always run the controls,** a greedy network and one that sometimes plays at random. If greedy play does well, the problem is no test of uncertainty.
 # - **Check that an agent explores.** `outcome.exploration` gives the share of such rounds. A posterior that never changes a decision is doing nothing.
 #
@@ -596,7 +596,7 @@ if run.gives_verdicts:
 # | Training | 40 steps every 100 rounds | 100 steps every 50 rounds |
 # | Batch, and learning rate | 64 and 0.01 | 512 and 0.001 |
 # | The fBNN's draws in a step | 40 | 100 |
-# | Used for | The wheel, and all six problems | Four problems |
+# | Used for | The wheel; the six problems, with more agents | The six problems |
 #
 # The fBNN agent follows {cite:t}`sun2019`: weights that start with a std of 0.05, biases that are not random, a measurement set of the batch and ten random pairs, noise of std 0.01 in the KL, and the spectral estimator with a kernel width for each input.
 # Our runs differ from theirs in these ways.
@@ -618,12 +618,11 @@ if run.gives_verdicts:
 # \end{aligned}
 # $$ (multitask-kernel)
 #
-# The tables below have these further agents. The first five are in the talk's table, and follow {cite:t}`riquelme2018`.
+# The tables below have these further agents. The first four are in the talk's table, and follow {cite:t}`riquelme2018`.
 #
 # | Agent | What it draws in each round |
 # |---|---|
 # | GP | The rewards, from the exact posterior of the fBNN's prior, given at most 600 rounds |
-# | Dropout | A random four fifths of the hidden units {cite:p}`gal2016` |
 # | Bootstrap | One of three networks, each trained on a random 95% of the rounds {cite:p}`osband2016` |
 # | Parameter noise | Noise on all weights, sized to change the choice ever more rarely {cite:p}`plappert2018` |
 # | Alpha | As BBB, with $10 \log \E_q[p^{0.1}]$ for each row's $\E_q[\log p]$ {cite:p}`hernandezlobato2016` |
@@ -685,7 +684,7 @@ if run.profile == "full":
 
 # %% [markdown]
 # (long-bandit-results)=
-# ### Four problems on the talk's schedule
+# ### The six problems on the talk's schedule
 #
 # The greedy network is cheap, so it plays each trial five times, from different starting weights. Its regret in a trial is their mean, which narrows the interval of the fBNN's lead over it.
 
@@ -697,13 +696,14 @@ report.table(cells.rename_axis(index=None, columns=None), title=title)
 in_both = order.drop("Laplace ensemble")
 ranks = {
     "our mean rank": means.loc[in_both].rank().mean(axis=1),
-    "the talk's": TALK.loc[in_both, SOME].rank().mean(axis=1),
+    "the talk's": TALK.loc[in_both, SIX].rank().mean(axis=1),
 }
-cells = TALK.loc[in_both, SOME].assign(**ranks).rename_axis(None)
-title = "The talk's relative regret in percent, and the mean ranks among these five agents"
+cells = TALK.loc[in_both, SIX].assign(**ranks).rename_axis(None)
+title = "The talk's relative regret in percent, and the mean ranks among these six agents"
 report.table(cells, ".1f", title=title)
 
 # %% tags=["hide-cell"]
+AS_IN_THE_TALK = "the mean of the six, on the talk's training schedule"
 for rival, in_words in {
     "BBB": "Bayes by Backprop",
     "Greedy": "a greedy network",
@@ -715,40 +715,42 @@ for rival, in_words in {
         "bandit-problems",
         f"On bandit problems made from tables, a functional BNN has less regret than {in_words}.",
         source="talk",
-        values={"four of the six problems, on the talk's training schedule": leads[rival]},
+        values={AS_IN_THE_TALK: leads[rival]},
         above=0,
         **UNIT,
     )
-report.claim(
-    run,
-    "bandit-problems",
-    "A functional BNN's lead over Bayes by Backprop on bandit problems is as large as published.",
-    source="talk",
-    values={"four of the six problems, on the talk's training schedule": leads["BBB"]},
-    above=round(talk_leads["BBB"], 1),
-    **UNIT,
-)
-laplace_lead = of_some["Greedy"] - of_some["Laplace ensemble"]
+for rival, in_words in {"Greedy": "a greedy network", "BBB": "Bayes by Backprop"}.items():
+    verdicts[rival, "size"] = report.claim(
+        run,
+        "bandit-problems",
+        f"A functional BNN's lead over {in_words} on bandit problems is as large as published.",
+        source="talk",
+        values={AS_IN_THE_TALK: leads[rival]},
+        above=round(talk_leads[rival], 1),
+        **UNIT,
+    )
+    report.glue(f"talk-{rival.lower()}", talk_leads[rival], ".1f")
+laplace_lead = overall["Greedy"] - overall["Laplace ensemble"]
 for name, lead in leads.items():
     name = "lead-" + name.lower().replace(" ", "-")
     mean, low, high = report.confidence_interval(lead)
     report.glue(name, mean, ".1f")
     report.glue(f"{name}-error", high - mean, ".1f")
-for agent in ("Greedy", "BBB"):
-    report.glue(f"talk-{agent.lower()}-some", talk_leads[agent], ".1f")
 report.glue("explores-fbnn", explores["fBNN"], ".0f")
 if run.profile == "full":
     assert order[0] == "fBNN" == means.rank().mean(axis=1).idxmin()
     assert over_greedy.mean().idxmax() == "covertype"
-    _, low, high = report.confidence_interval(leads["Greedy"])
-    assert 0 < low < talk_leads["Greedy"] < high
-    assert report.confidence_interval(leads["BBB"])[2] < talk_leads["BBB"]
-    assert verdicts["Linear"] == verdicts["Neural linear"] == verdicts["BBB"] == "holds"
-    assert report.confidence_interval(leads["Laplace ensemble"])[1] < 0
+    assert all(report.confidence_interval(lead)[1] > 0 for lead in [*leads.values(), laplace_lead])
+    assert verdicts["Greedy", "size"] == "holds" and verdicts["BBB", "size"] == "does not hold"
+    for name in ("mushroom", "jester"):
+        _, low, high = report.confidence_interval(over_greedy[name])
+        assert low < 0 < high
+    on_mushroom = by_problem["mushroom"]
+    assert report.confidence_interval(on_mushroom["fBNN"] - on_mushroom["Linear"])[1] > 0
 
 # %% [markdown]
 # (short-bandit-results)=
-# ### Six problems on the short schedule
+# ### The six problems on the short schedule
 #
 # The greedy, linear and Laplace agents play 60 trials of each problem, and the others the first five. A star marks a problem for which this run had fewer rows than the whole data set.
 
@@ -813,16 +815,6 @@ report.claim(
     above=0,
     **UNIT,
 )
-report.claim(
-    run,
-    "bandit-problems",
-    "Over all six of the talk's bandit problems, a functional BNN has less regret than a greedy "
-    "network.",
-    source="talk",
-    values={"short training": of_six["Greedy"] - of_six["fBNN"]},
-    above=0,
-    **UNIT,
-)
 verdicts["leaders"] = report.claim(
     run,
     "bandit-problems",
@@ -842,7 +834,7 @@ for rival, in_words in {
     gain = gains[rival] = everything.loc[rival] - everything.loc["Laplace ensemble"]
     values = {"the mean of the six": gain.mean(axis=1)} | dict(gain.items())
     if rival == "Greedy":
-        values["the mean of four, on the talk's training schedule"] = laplace_lead
+        values[AS_IN_THE_TALK] = laplace_lead
     statement = (
         f"On bandit problems made from tables, a Laplace ensemble has less regret than {in_words}."
     )
@@ -850,27 +842,21 @@ for rival, in_words in {
 
 for agent in ("fBNN", "PBNN", "Greedy", "BBB"):
     report.glue(f"value-{agent}", typical[agent], ".1f")
-overfitted = SOME[1 % len(SOME)]  # covertype, or in a quick run the only problem
-report.glue("covertype-long", means.loc["Greedy", overfitted], ".0f")
-report.glue("covertype-short", everything.loc["Greedy", overfitted].mean(), ".0f")
+overfitted = over_greedy.mean().idxmax()  # covertype, or in a quick run the only problem
+at_length, briefly = means.loc["Greedy"], everything.loc["Greedy"].mean()
+for length, regret in {"long": at_length, "short": briefly}.items():
+    report.glue(f"covertype-{length}", regret[overfitted], ".0f")
+    report.glue(f"greedy-{length}", regret.mean(), ".1f")
 report.glue("laplace-gain", gains["Greedy"].mean(axis=None), ".1f")
 report.glue("average-gain", gains["Laplace, one network"].mean(axis=None), ".1f")
 by_draws = gains["Laplace, no draws"].mean()
 report.glue("draws-gain", by_draws.mean(), ".1f")
 report.glue("draws-worst", -by_draws.min(), ".1f")
-
-# A paired t-test at the 5% level, with the spread of the comparison that has the most trials.
-counts, spread = np.arange(2, 200), gains["Greedy"].mean(axis=1).std()
-power = stats.nct.sf(stats.t.ppf(0.975, counts - 1), counts - 1, 2 * counts**0.5 / spread)
-needed = counts[np.argmax(power >= 0.8)]
-report.glue("trials-needed", needed)
-report.glue("paired-std", spread, ".1f")
 if run.profile == "full":
     assert all(report.confidence_interval(gain.mean(axis=1))[1] > 0 for gain in gains.values())
     assert (gains["Greedy"].mean() > 0).all() and gains["Greedy"].std().idxmax() == "mushroom"
-    briefly = report.confidence_interval(everything.loc["Greedy", "covertype"])
-    at_length = report.confidence_interval(by_problem.loc["Greedy", "covertype"])
-    assert briefly[0] < at_length[0] and briefly[2] > at_length[1]
+    assert 0.4 < (at_length - briefly)["covertype"] / over_greedy["covertype"].mean() < 0.6
+    assert abs(at_length.mean() - briefly.mean()) < 1
     assert verdicts["leaders"] == "holds"
     assert set(by_draws.nlargest(2).index) == {"mushroom", "financial"}
     assert (by_draws[["covertype", "jester"]] < 0).all()
@@ -878,16 +864,12 @@ if run.profile == "full":
 # %% tags=["hide-cell", "nbval-ignore-output"]
 seconds = long.groupby("agent")["seconds"].mean()
 report.glue("fbnn-cost", float(f"{seconds['fBNN'] / seconds['Laplace ensemble']:.1g}"), ".0f")
-report.glue("fbnn-hours", needed * 6 * seconds["fBNN"] / 3600, ".0f")
 
 # %% [markdown] tags=["finding"]
 # With short training the fBNN has {glue:text}`value-fBNN`, BBB {glue:text}`value-BBB`, the PBNN {glue:text}`value-PBNN` and the greedy network {glue:text}`value-Greedy`. Five trials cannot show small differences.
 #
 # Over all 60 trials, the Laplace ensemble's mean regret is below the greedy network's on each of the six problems, by {glue:text}`laplace-gain` percentage points on average. Three networks save {glue:text}`average-gain` on one.
 # The draws save {glue:text}`draws-gain` on playing the mean, nearly all of it on `mushroom` and `financial`. On `covertype` and `jester` they cost up to {glue:text}`draws-worst`.
-#
-# That paired difference from the greedy network has a std of {glue:text}`paired-std` between trials. At such a spread it takes {glue:text}`trials-needed` trials of all six problems to detect a lead of 2 four times in five.
-# On the talk's schedule that is about {glue:text}`fbnn-hours` CPU hours for the fBNN.
 #
 # ### How this page was made
 
