@@ -1214,7 +1214,7 @@ if run.profile != "full":
         for name in GROUPS[K]
     ]
     grid = run.size(quick=grid[::6], full=grid)
-    rows = pb.runs.sweep(authors_run, grid, seeds=seeds, name="authors-runs")
+    rows = pb.runs.sweep(authors_run, grid, seeds=seeds)
     cells = rows.groupby(["data", "likelihood", "K", "name"])[PARTS].agg(report.mean_and_error)
     report.table(cells, title="ELBO at the end, in nats, ± its standard error")
 
