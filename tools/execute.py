@@ -15,6 +15,8 @@ from typing import Any
 
 import papermill
 from nbclient.exceptions import DeadKernelError
+from papermill.engines import NBClientEngine
+from papermill.execute import raise_for_execution_errors
 
 from tools import findings, notebooks
 from tools.options import Chapter, Interrupted, Refused
@@ -84,16 +86,16 @@ def execute(
         _environment(variables),
         _interruptions() as interrupted,
     ):
-        path = Path(folder, "executed.ipynb")
+        kernel = {"kernel_name": "python3", "language": "python"}
+        executed = papermill.execute_notebook(
+            findings.recorded(notebook), None, dict(parameters), prepare_only=True, **kernel
+        )
         cause = ""
-        try:
-            papermill.execute_notebook(
-                findings.recorded(notebook),
-                path,
-                dict(parameters),
-                kernel_name="python3",
-                language="python",
-                cwd=folder,
+        try:  # the engine alone fills the notebook in place, and does not save it after each cell
+            NBClientEngine.execute_notebook(
+                executed,
+                kernel["kernel_name"],
+                resources={"metadata": {"path": folder}},
                 progress_bar=False,
                 stderr_file=sys.stderr,
                 extra_arguments=[
@@ -101,6 +103,7 @@ def execute(
                     "--IPKernelApp.capture_fd_output=False",  # it shows workers' messages twice
                 ],
             )
+            raise_for_execution_errors(executed, None)
         except papermill.PapermillExecutionError as error:
             trace = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(error.traceback))
             cause = f"{error.ename}: {error.evalue}\n\n{trace}"
@@ -108,10 +111,6 @@ def execute(
             cause = "the kernel died; it was killed, or ran out of memory"
         except (KeyboardInterrupt, RuntimeError) as error:
             cause = repr(error)
-        try:
-            executed = notebooks.read(path)
-        except (FileNotFoundError, ValueError):  # stopped before it was written, or meanwhile
-            executed = notebook
     code = notebooks.code_cells(executed)
     for cell, original in zip(code, notebooks.code_cells(notebook), strict=True):
         cell.source = original.source

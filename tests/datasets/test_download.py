@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import pbnn_core as pb
-from pbnn_core.datasets import _loading, _locate
+from pbnn_core.datasets import _download, _loading
 
 CONTENT = b"a,b\n1,2\n3,4\n"
 PART = CONTENT[:8]  # a valid table too
@@ -64,13 +64,13 @@ def server(tmp_path, monkeypatch):
         file = {"name": f"sets/{name}.csv", "url": url, "mirrors": mirrors}
         entries[name] = {"reader": "table", "files": [file | {"hash": checksum}]}
         if any("stalled" in script for script in scripts):
-            monkeypatch.setattr(_locate, "TIMEOUT", 0.1)
+            monkeypatch.setattr(_download, "TIMEOUT", 0.1)
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.offer, server.asked, server.pauses = offer, [], []
         server.together = threading.Barrier(1)
         monkeypatch.setattr(_loading, "_entries", lambda: entries)
-        monkeypatch.setattr(_locate, "time", SimpleNamespace(sleep=server.pauses.append))
+        monkeypatch.setattr(_download, "time", SimpleNamespace(sleep=server.pauses.append))
         monkeypatch.setenv("PBNN_CACHE", str(tmp_path))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.delenv("PBNN_DATA", raising=False)

@@ -242,13 +242,13 @@ def test_a_folder_that_cannot_be_written_is_refused_before_any_run(tmp_path):
         pb.runs.sweep(lambda seed: 1 / 0, {}, resume=tmp_path / "file" / "kept")
 
 
-def test_the_hash_of_the_package_sees_code_and_no_comment(tmp_path, monkeypatch):
+def test_the_hash_of_the_package_sees_its_code_and_not_its_line_ends(tmp_path, monkeypatch):
     def package_hash(text):
         (tmp_path / "module.py").write_text(text)
         return _fingerprint.package_hash.__wrapped__()
 
     monkeypatch.setattr(_fingerprint, "__file__", str(tmp_path / "runs" / "_fingerprint.py"))
-    assert package_hash("x = 1") == package_hash('"""Text."""\nx =  1  # more')
+    assert package_hash("x = 1\n") == package_hash("x = 1\r\n")
     assert package_hash("x = 1") not in {package_hash(f"x = {v}") for v in (2, 1.0, True, 0)}
 
 

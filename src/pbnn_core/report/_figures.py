@@ -79,7 +79,9 @@ def glue_figure(name: str, figure: Any) -> None:
         False
     """
     drawn, packed = io.BytesIO(), io.BytesIO()
-    figure.savefig(drawn, format="png", dpi=150, facecolor="white")
+    figure.savefig(
+        drawn, format="png", dpi=150, facecolor="white", pil_kwargs={"compress_level": 0}
+    )
     plt.close(figure)
     image = Image.open(drawn).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
     notes = PngImagePlugin.PngInfo()  # by which the site's tests tell whether a phone can show it

@@ -30,10 +30,9 @@ def fingerprint(value: Any, home: str = "") -> str:
 
 @functools.cache
 def package_hash() -> str:
-    """Of all of this package's code, and of torch's version."""
+    """Of the text of all of this package, and of torch's version."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    modules = [compile(path.read_bytes(), path, "exec", optimize=2) for path in files]
-    return fingerprint((modules, str(torch.__version__)))
+    return fingerprint([str(torch.__version__), *(path.read_text("utf-8") for path in files)])
 
 
 class _Describer(pickle.Pickler):
