@@ -48,8 +48,9 @@ def _at(modes: pb.PartialBayes) -> Callable[[], torch.nn.Module]:
     return build
 
 
-def _trained(x: torch.Tensor, y: torch.Tensor, steps: int, seed: int) -> dict[str, pb.PartialBayes]:
-    most = max(SIZES)
+def _trained(
+    x: torch.Tensor, y: torch.Tensor, steps: int, most: int, seed: int
+) -> dict[str, pb.PartialBayes]:
     shares = [share for share in (0, *FRACTIONS.values()) for _ in range(most)]
     mean_field = _ensemble(_network, seed, fraction=shares)
     modes = _ensemble(_network, seed, fraction=[0] * most, weight_decay=SETTINGS.prior_std**-2)
@@ -65,12 +66,17 @@ def _trained(x: torch.Tensor, y: torch.Tensor, steps: int, seed: int) -> dict[st
 
 
 def fits(
-    function: str, seed: int, steps: int = STEPS, draws: int = 600, samples: int = 400
+    function: str,
+    seed: int,
+    steps: int = STEPS,
+    draws: int = 600,
+    samples: int = 400,
+    members: int = max(SIZES),
 ) -> list[dict[str, Any]]:
     """Each model's mean and 90% band, and its distance from HMC among the data."""
     x, y = pb.datasets.toy(function, reading=SETTINGS.reading, seed=seed)
     x, grid = x / SETTINGS.input_scale, GRID / SETTINGS.input_scale
-    trained = {length: _trained(x, y, length, seed) for length in (steps, LONGER * steps)}
+    trained = {length: _trained(x, y, length, members, seed) for length in (steps, LONGER * steps)}
     options: dict[str, Any] = {"draws": draws, "warmup": draws // 2, "step_size": 1e-3}
     options |= {"steps": min(draws, 64), "seed": seed, "progress": False}
     start = trained[steps]["mean-field 50%"][:8]
@@ -95,7 +101,7 @@ def quick_digest() -> str:
     usual = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        tiny = [{"function": "f3", "steps": 2, "draws": 4, "samples": 3}]
+        tiny = [{"function": "f3", "steps": 2, "draws": 4, "samples": 3, "members": 2}]
         rows = pb.runs.sweep(fits, tiny, jobs=1, progress=False).to_dict("records")
         data = [
             pb.datasets.toy(name, reading=SETTINGS.reading, seed=0)
