@@ -226,14 +226,13 @@ def sampled(model, reading, function, seed, lengths=(200, 800, 3200)):
     options = {"steps": steps, "step_size": 1e-3, "adapt_mass": False, "chains": 1, "over": "all"}
     options |= {"warmup": run.size(quick=2, full=60), "seed": seed, "progress": False}
     x = xs / READINGS[reading].input_scale
-    for length in run.size(quick=[4], full=lengths, paper=[4 * n for n in lengths]):
-        exact = pb.HMCReference(model, *data(reading, function, seed), draws=length, **options)
-        mixing = exact.mixing(x)
-        if mixed := bool(mixing["r_hat"].max() < 1.05):
-            break
-    draws = exact.predict(x).sample(2000, noise=False, seed=seed)[:, None]
-    return draws if mixed or not run.gives_verdicts else None, {
-        "draws a chain": length,
+    lengths = run.size(quick=[4], full=lengths, paper=[4 * n for n in lengths])
+    exact = pb.HMCReference(
+        model, *data(reading, function, seed), draws=lengths, watch=x, **options
+    )
+    draws, mixing = exact.predict(x).sample(2000, noise=False, seed=seed)[:, None], exact.mixing(x)
+    return draws if exact.has_mixed(x) or not run.gives_verdicts else None, {
+        "draws a chain": len(exact.chains.draws),
         "largest R-hat": mixing["r_hat"].max(),
         "smallest ESS": mixing["effective_sample_size"].min(),
         "divergences": exact.chains.divergences.sum(),
