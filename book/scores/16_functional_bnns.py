@@ -17,7 +17,7 @@
 profile = "full"
 device = "auto"
 seed = 0
-long_runs = ["periodic-long", "cubic-ssge", "cubic-gaussian", "pieces-ssge"]
+long_runs = ["periodic-long", "cubic-ssge", "cubic-gaussian", "pieces-ssge", "pieces-whitened"]
 
 # %% tags=["hide-cell"]
 import copy
@@ -553,7 +553,7 @@ print(pb.PiecewisePrior()(torch.linspace(0, 1, 5)[:, None], 3).numpy().round(2))
 # The data are one such function, seen at ten inputs near each end. What happens in the gap between? The *reference* posterior comes from
 # {ref}`a sampler <piecewise-reference>` that works on the breaks and levels directly. The dullest control is the **matched GP**, which has the prior's mean and covariance and knows nothing else of it.
 #
-# We train for the authors' 30,000 steps, on two problems of each kind. But our network has 2 × 32 units and takes 100 draws at 40 inputs, where theirs has 2 × 100 and takes 500 at 140.
+# We train for the authors' 30,000 steps, on five problems of each kind. But our network has 2 × 32 units and takes 100 draws at 40 inputs, where theirs has 2 × 100 and takes 500 at 140.
 
 
 # %% tags=["hide-cell"]
@@ -621,29 +621,20 @@ def piecewise_problem(shape, seed, noise=0.02):
     return prior, x, prior(x, 1).T + noise * torch.randn(20, 1)
 
 
-def on_pieces(shape, seed):
+def on_pieces(estimator, shape, seed):
     prior, x, y = piecewise_problem(shape, seed)
-    steps, network = run.size(quick=2, full=30_000), RandomNetwork(tanh)
-    history = train(network, lambda f, X: implicit_kl(f, X, prior), x, y, 0.02, UNIT, steps, 0.003)
-    return described(history, x, y)
+    default = pb.FunctionalELBO(prior, measure=(0, 1))
+
+    def kl(f, X):
+        return implicit_kl(f, X, prior) if estimator == "SSGE" else default.kl(f, X, None)
+
+    steps = run.size(quick=2, full=30_000)
+    return described(train(RandomNetwork(tanh), kl, x, y, 0.02, UNIT, steps, lr=0.003), x, y)
 
 
-pieces = pb.runs.sweep(on_pieces, {"shape": SHAPES}, seeds=FIXED[:2], name="pieces-ssge")
-
-
-def by_the_package(shape, seed):
-    prior, x, y = piecewise_problem(shape, seed)
-    network = pb.mlp(1, 32, 32, 1)
-    network[1] = network[3] = torch.nn.Sigmoid()
-    network[0].weight.data.normal_(0, 60)
-    network[0].bias.data = -network[0].weight[:, 0].detach() * torch.linspace(0, 1, 32)
-    settings = {"likelihood": pb.GaussianLikelihood(0.02), "fraction": 1, "initial_std": 0.02}
-    model = pb.PartialBayes(network, inference="mean_field", seed=seed, **settings).to(run.device)
-    objective = pb.FunctionalELBO(prior, measure=(0, 1))
-    options = {"steps": run.size(quick=1, full=3000), "samples": 60, "lr": 0.03, "progress": False}
-    pb.fit(model, x, y, objective=objective, schedule="cosine", seed=seed, **options)
-    with torch.no_grad():
-        return {"draws": model(UNIT.to(run.device), run.size(quick=8, full=200))[:, 0, :, 0].cpu()}
+def on_every_problem(function, name, **grid):
+    problems = range(run.size(quick=1, full=5))
+    return pb.runs.sweep(function, grid | {"shape": SHAPES}, seeds=problems, name=f"pieces-{name}")
 
 
 def matched_gp(prior, x, y, count):
@@ -667,12 +658,11 @@ def controls(shape, seed):
     return [{"model": name, "draws": f[torch.randperm(len(f))]} for name, f in drawn.items()]
 
 
-problems = {"grid": {"shape": SHAPES}, "seeds": FIXED[:2]}
 compared = pd.concat(
     [
-        pb.runs.sweep(controls, **problems, name="pieces-controls"),
-        pieces.assign(model="fBNN"),
-        pb.runs.sweep(by_the_package, **problems, name="pieces-whitened").assign(model="whitened"),
+        on_every_problem(controls, "controls"),
+        on_every_problem(on_pieces, "ssge", estimator=["SSGE"]).assign(model="fBNN"),
+        on_every_problem(on_pieces, "whitened", estimator=["whitened"]).assign(model="whitened"),
     ]
 ).set_index(["model", "shape", "seed"])
 GAP, draws = ((UNIT[:, 0] - 0.5).abs() < 0.25).numpy(), compared["draws"].to_dict()
@@ -710,9 +700,10 @@ report.glue_figure("piecewise", fig)
 
 # %% tags=["hide-cell"]
 in_gap, held = compared["std ratio"], compared["share held"]
-for key, model, how, length, source in [
-    ("implicit", "fBNN", "the spectral estimator", "the source's 30,000 steps", "talk"),
-    ("whitened", "whitened", "the package's default estimator", "3,000 steps", "book"),
+off = compared["factor off"] = np.maximum(in_gap, 1 / in_gap)
+for key, model, how, source in [
+    ("implicit", "fBNN", "the spectral estimator", "talk"),
+    ("whitened", "whitened", "the package's default estimator", "book"),
 ]:
     verdicts[key] = report.claim(
         run,
@@ -720,32 +711,39 @@ for key, model, how, length, source in [
         f"With a piecewise prior known only by its samples, and {how}, a functional BNN finds the "
         "posterior: its std in a gap of the data is within 15% of the true one.",
         source=source,
-        measure="std, over the reference's",
-        values={f"four problems, {length}, 2 × 32 units": in_gap[model]},
-        above=0.85,
+        measure="factor by which the std is off, either way",
+        values={"ten problems, the source's 30,000 steps, 2 × 32 units": off[model]},
         below=1.15,
         log=True,
     )
-for key, model in {"ssge": "fBNN", "gp": "matched GP", "whitened": "whitened"}.items():
-    glue_ratio(f"gap-{key}", in_gap[model], ".1f")
+NAMED = {"ssge": "fBNN", "gp": "matched GP", "whitened": "whitened", "again": "reference, again"}
+for key, model in NAMED.items():
+    glue_ratio(f"off-{key}", off[model], ".1f")
     report.glue(f"held-{key}", held[model].mean(), ".0%")
-    report.glue(f"gap-{key}-range", f"{in_gap[model].min():.1f} to {in_gap[model].max():.1f}")
-histories = [
-    row.stds[:, GAP].mean(1) / true_draws["fBNN", row.shape, row.seed].std(0).mean()
-    for row in pieces.itertuples()
-]
-report.glue("gap-early", max(ratios[len(ratios) // 10 - 1] for ratios in histories), ".1f")
+report.glue("gap-range", f"{in_gap['fBNN'].min():.1f} to {in_gap['fBNN'].max():.1f}")
+histories = {
+    key: stds[:, GAP].mean(1) / true_draws[key].std(0).mean()
+    for key, stds in compared["stds"].dropna().items()
+}
+early = [ratios[len(ratios) // 10 - 1] for key, ratios in histories.items() if key[0] == "fBNN"]
+report.glue("gap-early", max(early), ".1f")
+late = pd.Series({key: r[-1] / r[2 * len(r) // 3 - 1] - 1 for key, r in histories.items()})
+for model in ("fBNN", "whitened"):
+    report.glue(f"late-{model.lower()}", late[model].median(), ".0%")
 if run.profile == "full":
-    assert verdicts["implicit"] == "not testable at this size" and verdicts["whitened"] != "holds"
-    assert max(ratios[2] for ratios in histories) < 0.5 and in_gap["fBNN"].max() > 1.15
+    assert verdicts["implicit"] == verdicts["whitened"] == "does not hold"
+    assert max(early) < in_gap["fBNN"].min() and off["reference, again"].mean() < 1.15
+    assert abs(late["whitened"].median()) < 0.05 and late["fBNN"].median() > 0.1
+    _, low, high = report.confidence_interval(np.log(off["whitened"] / off["matched GP"]))
+    assert low < 0 < high
     assert held["matched GP"].mean() > max(held["fBNN"].mean(), held["whitened"].mean())
 
 # %% [markdown] tags=["finding"]
-# **The long training matters.** After a tenth of it, the std ratio in the gap is at most {glue:text}`gap-early` ({ref}`the curves <piecewise-results>`). At the end it is {glue:text}`gap-ssge-range`, depending on the problem,
-# and the 90% band holds {glue:text}`held-ssge` of the reference's values. So the band is of roughly the right size, and four problems cannot settle whether it is right on average
-# (95% interval {glue:text}`gap-ssge-interval`). The matched GP, which needs no training, has {glue:text}`gap-gp-range` and holds {glue:text}`held-gp`.
+# **Long training gives a band, but not the posterior's.** After a tenth of the steps, the std ratio in the gap is at most {glue:text}`gap-early`. At the end it is {glue:text}`gap-range`, depending on the problem.
+# On average it is too wide or too narrow by a factor of {glue:text}`off-ssge` (95% interval {glue:text}`off-ssge-interval`), where a second run of the reference is off by {glue:text}`off-again`.
+# The 90% band holds {glue:text}`held-ssge` of the reference's values. The matched GP, which needs no training, is off by {glue:text}`off-gp` and holds {glue:text}`held-gp`.
 #
-# Some bands have grown past the posterior's. Would more training bring them back?
+# Most bands are past the posterior's, and still widening ({ref}`the curves <piecewise-results>`). Would more training bring them back?
 
 # %% [markdown]
 # (gradient-test)=
@@ -955,8 +953,8 @@ if run.gives_verdicts:
 # **SSGE's prior has no objection to wiggles, and its pull fades as $q$ widens.** It has the slow directions right, and misses the fast ones altogether. And a kernel estimate decays far from its samples,
 # whereas the push is estimated from $q$'s own draws, and does not. So the push wins. Whitening gives every direction the same variance first, and recovers the pull in all of them.
 #
-# A better gradient does not make the network quick to train. Whitened, but for only 3,000 steps, its std ratio on the four problems is {glue:text}`gap-whitened-range`, and its band holds {glue:text}`held-whitened`.
-# We have not run it for 30,000.
+# **Whitening stops the drift in the network too.** We trained it again on the ten piecewise problems, with whitened scores. Over the last third of training, the median band changes by {glue:text}`late-whitened`, where SSGE's grows by {glue:text}`late-fbnn`.
+# But it settles at a width that is off by a factor of {glue:text}`off-whitened`, which is no better than the matched GP.
 
 # %% [markdown]
 # ## What to use when
@@ -1264,27 +1262,33 @@ report.glue_figure("infinite-kl", fig)
 #
 # The gap is the range from 0.25 to 0.75. The *share held* is that of the reference's values which lie in a model's 90% band. A second run of the reference shows how much of a difference is chance.
 #
-# "Whitened" is the package's default loss through `pb.fit`, with 60 draws and $\gamma = 0.01$. It differs from the fBNN in more than the estimator: it takes 3,000 steps at a rate that falls from 0.03, and its first layer starts as steep steps.
+# The *factor off* is the std ratio or its inverse, whichever is larger. We chose that measure after seeing the ratios, whose plain average lets bands that are too wide cancel bands that are too narrow.
+#
+# "Whitened" has the fBNN's network and training, with the default KL of {class}`~pbnn_core.FunctionalELBO`. That injects noise of std $\gamma = 0.01$, and takes 130 draws of the prior.
 
 # %% tags=["hide-input"]
 rivals = compared.reset_index().query("model != 'reference'")
-summary(rivals, "model", ["std ratio", "share held"], "The gap, over the four problems")
+summary(
+    rivals, "model", ["std ratio", "factor off", "share held"], "The gap, over the ten problems"
+)
 
-fig, ax = report.figure(height=3)
-for shape, style in zip(SHAPES, ["-", "--"], strict=True):
-    own = [each for each, kind in zip(histories, pieces["shape"], strict=True) if kind == shape]
-    against_steps(ax, own, 30_000, color=COLORS["SSGE"], linestyle=style, label=shape)
-ax.axhline(1, color=COLORS["NN"], label="reference")
-ax.set(xlabel="training step", ylabel="std ratio in the gap")
-fig.legend(loc="outside upper center", ncols=3)
+fig, axes = report.figure(1, 2, height=3, sharey=True)
+for ax, shape in zip(axes, SHAPES, strict=True):
+    for model, label, color in [("fBNN", "SSGE", "SSGE"), ("whitened", "whitened", "Stein")]:
+        own = [ratios for key, ratios in histories.items() if key[:2] == (model, shape)]
+        against_steps(ax, own, 30_000, color=COLORS[color], label=label)
+    ax.axhline(1, color=COLORS["NN"], label="reference")
+    ax.set(title=shape, xlabel="training step")
+axes[0].set_ylabel("std ratio in the gap")
+fig.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
 report.glue_figure("piecewise-width", fig)
 
 # %% [markdown]
 # ```{glue:figure} piecewise-width
 # :name: fig-piecewise-width
-# :alt: Four curves of the std ratio against the training step.
+# :alt: Two panels with ten curves each of the std ratio against the training step. Those of the whitened estimator level off, and most of SSGE's go on rising. A few of both end far above 1.
 #
-# The fBNN's width during training, on each of the four problems.
+# The fBNN's width during training, on each of the ten problems.
 # ```
 #
 # (piecewise-reference)=
