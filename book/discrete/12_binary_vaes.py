@@ -391,7 +391,7 @@ assert (elbo < joint.logsumexp(0)).all()
 # (vae-experiment)=
 # ## Training it
 #
-# We take the model of the talk's authors {cite:p}`shi2022,rodeo_code`: 200 bits, two hidden layers of 200
+# We take the model of the talk's authors {cite:p}`shi2022`, as their code has it {cite:p}`rodeo_code`: 200 bits, two hidden layers of 200
 # units in each network, and Adam on batches of 100 images from MNIST, the standard set of handwritten digits. `draw_batch` picks them, and makes each grey pixel black or white at random. A step of training is the same for every estimator. Only the
 # argument of `model.elbo` changes.
 
@@ -624,9 +624,9 @@ report.glue_figure("vae-curves", draw_paths("weights", TICKS))
 # ```
 
 # %% [markdown] tags=["finding"]
-# **The authors' order comes out, but only late.** With two samples, RODEO ends with {glue:text}`rodeo-ratio` of
+# **The authors' order comes out, but not at first.** With two samples, RODEO ends with {glue:text}`rodeo-ratio` of
 # RLOO's variance, Double CV with {glue:text}`double-ratio` and DisARM with {glue:text}`disarm-ratio`. For the first 10,000 steps DisARM leads
-# Double CV, so a short benchmark ranks those two the wrong way round. RODEO leads Double CV throughout, the reverse of {ref}`the quadratic problem <rodeo-quadratic>`, probably because this $f$ is far from linear.
+# Double CV, so a short benchmark ranks those two the other way round. RODEO leads Double CV throughout, the reverse of {ref}`the quadratic problem <rodeo-quadratic>`, probably because this $f$ is far from linear.
 #
 # Except for RELAX's, our final variances are within {glue:text}`vae-agreement` of {ref}`the published ones <vae-published>`, though the authors measure each estimator on the model that it trained.
 
@@ -815,7 +815,7 @@ report.glue_figure("vae-versions", fig)
 # ```
 
 # %% [markdown] tags=["finding"]
-# **What matters is which variance RELAX is told to lower.** Tuned in the weights, it ends with {glue:text}`relax-tuned` times RLOO's variance. That is {glue:text}`relax-authors` times the variance that the authors report, where the package's RELAX has {glue:text}`relax-published` times theirs. It gets there by raising
+# **What matters is which variance RELAX is told to lower.** Tuned in the weights, it ends with {glue:text}`relax-tuned` times RLOO's variance. That is still worse than RLOO, but it matches the authors' own figure: ours is {glue:text}`relax-authors` times theirs, where the package's RELAX is {glue:text}`relax-published` times. It gets there by raising
 # its temperature, and accepts more noise in the inactive bits. The same network tuned in the logits is as noisy as the package's. Letting RELAX train the model changes little in these 4,000 steps.
 #
 # With three passes each, RODEO has {glue:text}`rodeo-over-relax` of the variance of the authors' RELAX; they report 0.62. So RODEO's lead is real, but smaller than {numref}`fig-vae-curves` suggests. The lesson is wider than RELAX: a learned control variate lowers the variance that it is given, which need not be the one that matters.
@@ -879,15 +879,15 @@ report.glue_figure("vae-gains", fig)
 # **All three train a better model than RLOO does, and RODEO the best.** On the training images Double CV ends {glue:text}`double-gain` nats ahead of RLOO, DisARM
 # {glue:text}`disarm-gain` and RODEO {glue:text}`rodeo-gain`.
 #
-# The curves follow the variances. DisARM is the less noisy of the two cheap estimators at first, and leads Double CV by {glue:text}`double-behind` nats in the first 20,000 steps. Then their variances cross, and the gap closes.
-# The authors find Double CV ahead after a million steps, by which the ELBO has risen {glue:text}`vae-still` nats more. Our runs agree with that trend, but are too short to confirm it.
+# The curves follow the variances in part. DisARM is the less noisy of the two cheap estimators at first, and leads Double CV by {glue:text}`double-behind` nats in the first 20,000 steps. Then their variances cross, and the two run level.
+# The authors find Double CV ahead after a million steps, by which the ELBO has risen {glue:text}`vae-still` nats more. Our runs show no such lead yet.
 
 # %% [markdown]
 # (vae-cost)=
 # ## What a step costs
 #
 # Equal passes through the decoder do not mean equal time, since a control variate has to be computed too. A slower step has to earn its time, which RLOO could spend on more steps. So we time `training_step` on one CPU thread, and
-# compare the ELBOs again with each estimator stopped when it has used as much time as RLOO had.
+# read each estimator's ELBO off its curve, at the step by which it would have used as much time as RLOO did.
 
 
 # %% tags=["hide-cell"]
@@ -949,7 +949,7 @@ report.table(pd.DataFrame(cells).T, title=title)
 
 # %% [markdown] tags=["finding"]
 # All three still beat RLOO. DisARM costs nothing more, and keeps its lead. The talk calls Double CV's slopes free, but its step takes about a tenth longer.
-# RODEO's slower steps use up most of its lead, and leave it behind DisARM. So for a run of this length, on a CPU, DisARM is the best buy.
+# RODEO's slower steps use up most of its lead, and leave it behind DisARM. So for a run of this length, on a CPU, DisARM is a better buy than RODEO. Three seeds cannot separate it from Double CV.
 
 # %% [markdown]
 # (choosing)=
@@ -957,12 +957,12 @@ report.table(pd.DataFrame(cells).T, title=title)
 
 # %% [markdown] tags=["finding"]
 # - With few states, up to some thousands, take `Exact`.
-# - If $f$ has no gradient in $x$, or training is short, take `DisARM` for bits and `RLOO` for classes.
-# - If $f$ is a network and training is long, take `DoubleCV`. Take it also if $f$ is nearly linear, as in {ref}`the quadratic problem <quadratic>`.
-# - For the least variance from two samples, if you can pay for it, take `RODEO`.
+# - If $f$ has no gradient in $x$, or steps must be cheap, take `DisARM` for bits and `RLOO` for classes.
+# - If $f$ is nearly linear, as in {ref}`the quadratic problem <quadratic>`, take `DoubleCV`. Try it too on a network that trains far beyond 100,000 steps, where the authors find it ahead of DisARM.
+# - If $f$ is a network, and you can pay for the least variance, take `RODEO`.
 # - If $f$ makes sense between 0 and 1, and training is short, try `RELAX` too.
 #
-# The advice for long training, and that on RELAX, rests on variances, and not on ELBOs. The order depends on the problem and on the stage of training.
+# The advice on RELAX rests on variances, and not on ELBOs. The order depends on the problem and on the stage of training.
 # {func}`~pbnn_core.estimators.gradient_variance` measures the variance in the logits on yours. If a network computes the logits, measure it in that network's weights too.
 
 # %% [markdown]
@@ -1030,8 +1030,8 @@ if run.gives_verdicts:
 # | Intervals of variances | From ratios block by block, on a log scale. They cover the noise of the measurement, and not the difference between trained models |
 # | Each estimator's own runs | Evaluated every 2,000 steps on 2,000 training and 2,000 held-out images. A final ELBO is the mean over the last 20,000 steps |
 #
-# All these runs replace `training_step` by one step that is written by hand and compiled, with matrix products in bfloat16, a format of 8 significant bits. Where that
-# cannot be compiled it takes float32. In float64 its gradients are the package's; in this run's format they start within {glue:text}`vae-rounding` of their length from them. Every measurement is made by autograd, in float32.
+# The long run and the four estimators' own runs replace `training_step` by one step that is written by hand and compiled, with matrix products in bfloat16, a format of 8 significant bits. Where that
+# cannot be compiled it takes float32. In float64 its gradients are the package's; in this run's format they differ from the package's by at most {glue:text}`vae-rounding`, at the start of training. Every measurement is made by autograd, in float32.
 # None of this has run on a real GPU.
 
 
@@ -1176,8 +1176,8 @@ report.table(pd.DataFrame(cells).T, title="Time of a training step, with 95% int
 #
 # | The claim | The run that would settle it | Hours |
 # |---|---|---|
-# | With $K = 2$, RODEO ends with the best ELBO, then Double CV | A million steps with each of the four, five seeds | {glue:text}`vae-cost-two` |
-# | RODEO is best with $K = 3$, on Fashion-MNIST and Omniglot, and with Gaussian likelihoods | Every estimator on all six problems | {glue:text}`vae-cost-all` |
+# | With $K = 2$, RODEO keeps the best ELBO to the end, and Double CV passes DisARM | A million steps with each of the four, five seeds | {glue:text}`vae-cost-two` |
+# | RODEO has the best ELBO with $K = 3$, on Fashion-MNIST and Omniglot, and with Gaussian likelihoods | Every estimator on three data sets, with two likelihoods | {glue:text}`vae-cost-all` |
 #
 # That profile's RELAX is the package's. Its Omniglot is the original background set, shrunk to 28 × 28, and not the authors' split.
 
@@ -1204,17 +1204,19 @@ def authors_run(data, likelihood, K, name, steps, seed):
     return {part: values.mean() for part, values in zip(PARTS, ends, strict=True)}
 
 
-if run.profile != "full":
-    length, seeds = run.size(quick=(2, range(1)), full=(1_000_000, range(seed, seed + 5)))
-    grid = [
-        {"data": data, "likelihood": likelihood, "K": K, "name": name, "steps": length}
-        for data in DATA
-        for likelihood in ("bernoulli", "gaussian")
-        for K in GROUPS
-        for name in GROUPS[K]
-    ]
-    grid = run.size(quick=grid[::6], full=grid)
-    rows = pb.runs.sweep(authors_run, grid, seeds=seeds)
+grid = [
+    {"data": data, "likelihood": likelihood, "K": K, "name": name}
+    for data in DATA
+    for likelihood in ("bernoulli", "gaussian")
+    for K in GROUPS
+    for name in GROUPS[K]
+]
+if run.profile == "quick":  # a trial of that code
+    ends = [authors_run(**each, steps=2, seed=seed) for each in grid[::6]]
+    report.table(pd.DataFrame(ends).astype(float), title="ELBO after two steps, in nats")
+if run.profile == "paper":
+    grid = [each | {"steps": 1_000_000} for each in grid]
+    rows = pb.runs.sweep(authors_run, grid, seeds=range(seed, seed + 5), name="authors-runs")
     cells = rows.groupby(["data", "likelihood", "K", "name"])[PARTS].agg(report.mean_and_error)
     report.table(cells, title="ELBO at the end, in nats, ± its standard error")
 

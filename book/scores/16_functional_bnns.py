@@ -10,8 +10,8 @@
 # applications in the talk {cite:p}`shi_talk`. Does it find the posterior? We test it where the right answer is known.
 
 # %% [markdown] tags=["finding"]
-# It finds the mean quickly, and the uncertainty slowly and only roughly. With a prior known only by its samples, the estimated gradient does not
-# even aim at the posterior, and the band's width depends on when training stops.
+# It finds the mean quickly, and the uncertainty slowly and only roughly. With a prior known only by its samples, the authors' estimator keeps widening the
+# uncertainty past the posterior's. The package's default stops that, but does no better than a Gaussian process.
 
 # %% tags=["parameters", "hide-cell"]
 profile = "full"
@@ -117,7 +117,7 @@ assert_close(gp.log_marginal_likelihood(inputs[:2], y), evidence)
 # ## The functional ELBO
 #
 # Why not stop there? Inverting $C$ costs the cube of the number of observations, and the formula holds only for a GP
-# prior and Gaussian noise. A network with random weights has neither limit. Each draw of the weights gives one function, so the network
+# prior and Gaussian noise. A network with random weights takes any noise, and can learn from a small batch of observations at a time, though our examples are small enough to use them all. Each draw of the weights gives one function, so the network
 # defines a distribution $q$ over functions, which we train to approximate the posterior.
 #
 # The loss of {ref}`chapter 1 <variational-inference>` was a misfit plus the KL divergence from $q$ to the prior. We keep the misfit, and
@@ -376,7 +376,7 @@ if run.profile == "full":
 
 # %% [markdown] tags=["finding"]
 # **The prior on functions does its job.** The fBNN carries the wave on beyond the data about as accurately as the GP does. BBB does worse there than
-# predicting zero ({ref}`table <periodic-results>`). The long run does as well as the brief one, though its three seeds give a wide interval.
+# predicting zero ({ref}`table <periodic-results>`). The long run does as well as the brief one, though with only three seeds its lead over BBB is less certain.
 
 # %% [markdown]
 # (narrow-bands)=
@@ -521,13 +521,14 @@ if run.profile == "full":
 
 # %% [markdown] tags=["finding"]
 # **The mean is right, and the band is too narrow.** On the sine wave most of that is a matter of training. The std ratio is {glue:text}`periodic-brief` after the brief run, and
-# {glue:text}`periodic-long` after the authors' long one (95% interval {glue:text}`periodic-long-interval`).
+# {glue:text}`periodic-long` after our run of 50,000 steps (95% interval {glue:text}`periodic-long-interval`).
 #
-# On the cubic their length of training is not enough. The mean is {glue:text}`cubic-gap` of the GP's stds from the GP's. But with SSGE the std ratio ends at {glue:text}`cubic-ssge`
-# (95% interval {glue:text}`cubic-ssge-interval`). The fitted Gaussian reaches {glue:text}`cubic-gaussian` ({glue:text}`cubic-gaussian-interval`), so the estimator is only part of the cause. The rest lies with this
+# On the cubic the fBNN's mean is close to the GP's, {glue:text}`cubic-gap` posterior stds away. But its band levels off too narrow: with SSGE the std ratio ends at {glue:text}`cubic-ssge`
+# (95% interval {glue:text}`cubic-ssge-interval`). The fitted Gaussian is too narrow as well, at {glue:text}`cubic-gaussian` ({glue:text}`cubic-gaussian-interval`), and three seeds cannot tell the two apart. So much of the cause lies with this
 # network or its training, and the authors' wider one may do better.
 #
-# It helps to make only the *last layer* random, so that $q$ is Gaussian, and to inject more noise. With a fitted Gaussian, {ref}`that version <mended-fbnn>` has a ratio of {glue:text}`last-layer` on the sine wave after only 2,000 steps. Its 90% intervals cover {glue:text}`covers-mended` of the months in {ref}`a forecast of CO₂ <functional-co2>`.
+# On the sine wave it helps to make only the *last layer* random, so that $q$ is Gaussian, and to inject more noise. With a fitted Gaussian, {ref}`that version <mended-fbnn>` has a ratio of {glue:text}`last-layer` after only 2,000 steps.
+# In {ref}`a forecast of CO₂ <functional-co2>` its 90% intervals cover {glue:text}`covers-mended` of the months, and the GP's {glue:text}`covers-gp`.
 
 # %% [markdown]
 # (implicit-priors)=
@@ -712,7 +713,7 @@ for key, model, how, source in [
         "posterior: its std in a gap of the data is within 15% of the true one.",
         source=source,
         measure="factor by which the std is off, either way",
-        values={"ten problems, the source's 30,000 steps, 2 × 32 units": off[model]},
+        values={"the source's 30,000 steps, with fewer units, draws and inputs": off[model]},
         below=1.15,
         log=True,
     )
@@ -739,17 +740,17 @@ if run.profile == "full":
     assert held["matched GP"].mean() > max(held["fBNN"].mean(), held["whitened"].mean())
 
 # %% [markdown] tags=["finding"]
-# **Long training gives a band, but not the posterior's.** After a tenth of the steps, the std ratio in the gap is at most {glue:text}`gap-early`. At the end it is {glue:text}`gap-range`, depending on the problem.
+# **At our smaller size, long training gives a band, but not the posterior's.** After a tenth of the steps, the std ratio in the gap is at most {glue:text}`gap-early`. At the end it is {glue:text}`gap-range`, depending on the problem.
 # On average it is too wide or too narrow by a factor of {glue:text}`off-ssge` (95% interval {glue:text}`off-ssge-interval`), where a second run of the reference is off by {glue:text}`off-again`.
 # The 90% band holds {glue:text}`held-ssge` of the reference's values. The matched GP, which needs no training, is off by {glue:text}`off-gp` and holds {glue:text}`held-gp`.
 #
-# Most bands are past the posterior's, and still widening ({ref}`the curves <piecewise-results>`). Would more training bring them back?
+# Most bands are already wider than the posterior's, and still widening ({ref}`the curves <piecewise-results>`). Would more training bring them back?
 
 # %% [markdown]
 # (gradient-test)=
 # ## Test the gradient where it is known
 #
-# That depends on where the estimated gradient leads. To find out, we take a GP prior and *pretend* that it is implicit. Ours, `test_prior`, has the same covariance as the
+# Whether more training would help depends on where the estimated gradient leads. To find out, we take a GP prior and *pretend* that it is implicit. Ours, `test_prior`, has the same covariance as the
 # piecewise constant prior, and `sampled(X, count)` draws its functions. Then we drop the network, and let $q$ be any Gaussian on 40 inputs, so that it can equal the posterior exactly. It starts half as wide.
 # A true gradient must take the std ratio to 1, and leave it there.
 #
@@ -891,7 +892,7 @@ if run.profile == "full":
 # %% [markdown] tags=["finding"]
 # **The gradient fails even without a network, mainly through the prior's score.** With no SSGE the ratio settles at {glue:text}`free-none`. SSGE for $q$ alone settles a little narrow, at
 # {glue:text}`free-q`. With SSGE for the prior too, it does not settle: it is at {glue:text}`free-both` and still rising. The authors' size only slows that
-# ({glue:text}`free-source`). Whitened, the same draws give {glue:text}`free-whitened`.
+# ({glue:text}`free-source`). The package's default gives {glue:text}`free-whitened`.
 
 # %% [markdown]
 # Why? Let the prior's covariance have eigenvalues $\lambda_j$. Its eigenvectors are waves: slow ones with large $\lambda_j$, and fast wiggles with small. Write $f_j$ for the component of $f$ along eigenvector $j$. That of the true score is
@@ -953,8 +954,8 @@ if run.gives_verdicts:
 # **SSGE's prior has no objection to wiggles, and its pull fades as $q$ widens.** It has the slow directions right, and misses the fast ones altogether. And a kernel estimate decays far from its samples,
 # whereas the push is estimated from $q$'s own draws, and does not. So the push wins. Whitening gives every direction the same variance first, and recovers the pull in all of them.
 #
-# **Whitening stops the drift in the network too.** We trained it again on the ten piecewise problems, with whitened scores. Over the last third of training, the median band changes by {glue:text}`late-whitened`, where SSGE's grows by {glue:text}`late-fbnn`.
-# But it settles at a width that is off by a factor of {glue:text}`off-whitened`, which is no better than the matched GP.
+# **The package's default stops the drift in the network too.** We trained it again on the ten piecewise problems. Over the last third of training the median band changes by {glue:text}`late-whitened`, where SSGE's grows by {glue:text}`late-fbnn`.
+# But it settles at a width that is off by a factor of {glue:text}`off-whitened`, which is no better than the matched GP. Besides whitening, the default has another kernel estimator, more draws of the prior and a little injected noise. We did not test these apart.
 
 # %% [markdown]
 # ## What to use when
@@ -962,8 +963,8 @@ if run.gives_verdicts:
 # | Your prior | Use |
 # |---|---|
 # | A GP, with up to a few thousand points and Gaussian noise | The exact posterior, {eq}`gp-posterior`. |
-# | A GP, with more points or another likelihood | An fBNN with {ref}`a Bayesian last layer <mended-fbnn>` and a fitted Gaussian. Train until the band stops widening. |
-# | Known only by its samples | The matched GP, or a sampler on the prior's own variables. An fBNN needs long training; whiten its scores, and first test it on a problem whose answer you know. |
+# | A GP, with more points or another likelihood | An fBNN with {ref}`a Bayesian last layer <mended-fbnn>` and a fitted Gaussian. Train until the band stops widening. We tried it only on small problems with Gaussian noise. |
+# | Known only by its samples | The matched GP, or a sampler on the prior's own variables. An fBNN needs long training; keep the package's default estimator, and first test it on a problem whose answer you know. |
 #
 # ## Exercises
 #
@@ -1020,7 +1021,7 @@ if run.gives_verdicts:
 # %% [markdown] tags=["appendix"]
 # ## Full results
 #
-# Tables give the mean over the seeds and its standard error. The *mean gap* is the average distance between a model's mean and the GP's, in the GP's stds.
+# Tables give the mean over the seeds and its standard error. Where the chapter gives an interval for a ratio, it takes the geometric mean, which is a little smaller. The *mean gap* is the average distance between a model's mean and the GP's, in the GP's stds.
 #
 # (fbnn-settings)=
 # ### Settings, beside the authors'
@@ -1188,6 +1189,7 @@ verdicts["co2"] = report.claim(
     above=0.8,
 )
 report.glue("covers-mended", coverage["last layer"].mean(), ".0%")
+report.glue("covers-gp", coverage["GP"].mean(), ".0%")
 
 # %% [markdown]
 # (infinite-kl)=
