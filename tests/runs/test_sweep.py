@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib
 import logging
 import os
@@ -6,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 
 import pandas as pd
 import pytest
@@ -99,6 +101,16 @@ def test_a_bad_grid_is_refused(grid):
 def test_a_bad_profile_or_device_is_refused(arguments):
     with pytest.raises(ValueError, match="fast|gpu|cuda:99"):
         pb.runs.start(*arguments)
+
+
+def test_a_chapter_that_starts_again_can_free_its_earlier_models():
+    pb.runs.start("full", "cpu")
+    model = torch.nn.Linear(1, 1)
+    model.itself, gone = [model], weakref.ref(model)
+    pb.runs.start("full", "cpu")
+    del model
+    gc.collect()
+    assert gone() is None
 
 
 def test_a_list_of_settings_runs_just_those():

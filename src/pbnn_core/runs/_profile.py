@@ -1,5 +1,6 @@
 """A chapter's three parameters: profile, device and seed."""
 
+import functools
 import gc
 import os
 import re
@@ -45,6 +46,13 @@ class Run:
         return paper if self.profile == "paper" and paper is not None else full
 
 
+@functools.cache
+def _freeze_libraries() -> None:
+    """They are no garbage, and searching them takes time. Only once, or a notebook that is run
+    again would keep its earlier models for good."""
+    gc.freeze()
+
+
 def start(profile: str, device: str = "auto", seed: int = 0) -> Run:
     """Check a chapter's parameters and set this process up for them.
 
@@ -63,7 +71,7 @@ def start(profile: str, device: str = "auto", seed: int = 0) -> Run:
     torch.manual_seed(seed)
     torch.set_num_threads(1)
     torch.set_default_dtype(torch.float64 if profile == "quick" else torch.float32)
-    gc.freeze()  # the libraries are no garbage, and searching them takes time
+    _freeze_libraries()
     return run
 
 
