@@ -25,6 +25,11 @@ long_runs = [
     "long-linear",
     "long-neural-linear",
     "long-laplace",
+    "long-gp",
+    "long-bootstrap",
+    "long-greedy-fast",
+    "long-dropout-fast",
+    "long-bbb-fast",
 ]
 
 # %% tags=["hide-cell"]
@@ -185,8 +190,8 @@ assert abs(played - favoured) < 0.03
 # | Laplace ensemble | Up to 40 weights in each of three networks, from {doc}`the Laplace posterior <../partial_bayes/06_the_laplace_posterior>` |
 #
 # BBB and the fBNN are *variational*: the width of their posterior is learned by gradient steps. The fBNN's prior is a Gaussian process over pairs of a context and an arm
-# ({ref}`its kernel <bandit-settings>` is fitted to the rounds so far). In the talk, its spectral score estimator gets only 100 draws of the function's values at 522 inputs.
-# So few draws cannot show it most directions, and in those nothing pushes the draws apart. That may make the posterior too narrow, but we keep it as the talk has it.
+# ({ref}`its kernel <bandit-settings>` is fitted to the rounds so far). In the talk, its spectral score estimator sees the function's values at 522 inputs: a batch of 512, and ten random ones.
+# It gets only 100 draws of them, which span at most 100 of the 522 directions. In the other directions nothing pushes the draws apart. That may make the posterior too narrow, but we keep it as the talk has it.
 #
 # The last two agents *compute* their width from the data, after training. An arm that has never been tried in some region stays uncertain there. The Laplace ensemble is our own design, made from the package's default posterior.
 # It plays the arm that is best on the *average* of its three networks' draws. That average predicts better than one network does, but it varies less, so the agent explores less than Thompson sampling would.
@@ -497,7 +502,7 @@ report.glue_figure("fbnn-leads", fig)
 # ```
 
 # %% [markdown] tags=["finding"]
-# **The fBNN comes first** ({numref}`fig-fbnn-leads`). It leads the greedy network by {glue:text}`lead-greedy` ± {glue:text}`lead-greedy-error` percentage points (a 95% interval), which is more than the talk's {glue:text}`talk-greedy`.
+# **The fBNN comes first** ({numref}`fig-fbnn-leads`). It leads the greedy network by {glue:text}`lead-greedy` ± {glue:text}`lead-greedy-error` percentage points (a 95% interval), where the talk has {glue:text}`talk-greedy`.
 # It leads dropout by {glue:text}`lead-dropout` ± {glue:text}`lead-dropout-error`, and our Laplace ensemble by {glue:text}`lead-laplace-ensemble` ± {glue:text}`lead-laplace-ensemble-error`, at about {glue:text}`fbnn-cost` times the ensemble's computing time.
 #
 # **It leads BBB too, but by far less than published.** We measure {glue:text}`lead-bbb` ± {glue:text}`lead-bbb-error`, where the talk has {glue:text}`talk-bbb`. Our BBB is far better than the talk's. One difference is that our rivals share the fBNN's learning rate,
@@ -520,11 +525,11 @@ report.glue_figure("lead-by-problem", fig)
 # ```
 
 # %% [markdown] tags=["finding"]
-# **The lead depends on the problem** ({numref}`fig-lead-by-problem`). It is largest on `covertype`, as in the talk. On `mushroom` and `jester`, where the talk's fBNN loses to greedy play, we cannot tell the two apart.
+# **The lead depends on the problem** ({numref}`fig-lead-by-problem`). It is largest on `covertype`, as in the talk. On `mushroom` and our stand-in for `jester` we cannot tell the two apart. There the talk's fBNN loses to greedy play, which is the main reason why our mean lead is larger.
 # And on `mushroom` the linear agent beats the fBNN ({ref}`each problem <long-bandit-results>`).
 #
 # **Is the lead due to exploring?** The fBNN explores in only {glue:text}`explores-fbnn`% of the rounds. Its prior and small starting weights also guard against overfitting, and the greedy network has no such guard.
-# So as a control we train that network *less*, as on the wheel, in {ref}`60 other trials <short-bandit-results>`. On `covertype` its regret falls from {glue:text}`covertype-long` to {glue:text}`covertype-short`, which closes about half of the gap.
+# A rough control is that network on the wheel's schedule, with a fifth of the steps, smaller batches and a higher rate, in {ref}`60 other trials <short-bandit-results>`. On `covertype` its regret falls from {glue:text}`covertype-long` to {glue:text}`covertype-short`, which closes about half of the gap.
 # But it loses elsewhere, and its mean of the six hardly moves: from {glue:text}`greedy-long` to {glue:text}`greedy-short`. Part of the lead may still be better prediction; our runs cannot separate that from exploring.
 # Unlike on the wheel, greedy play is never far behind here, perhaps because varied contexts lead it to try every arm anyway {cite:p}`bastani2021`.
 
@@ -532,7 +537,8 @@ report.glue_figure("lead-by-problem", fig)
 # ## What to use when
 #
 # - **Start with the linear agent.** It is exact, fast and has no network to train.
-# - **If its regret stays high,** as on `statlog` and `covertype`, try a network. `Neural("laplace")` is cheap, and it beat a greedy network on both kinds of problem. `Neural("fbnn")` was the best on the talk's schedule, if you can afford it.
+# - **Then try a network.** It gained most on `statlog` and `covertype`. `Neural("laplace")` is cheap, and beat a greedy network on both kinds of problem, though on tables most of that gain remains without its draws.
+#   `Neural("fbnn")` was the best on the talk's problems, if you can afford it.
 # - **Always run the controls,** a greedy network and one that sometimes plays at random. If greedy play does well, the problem is no test of uncertainty.
 # - **Check that an agent explores.** `outcome.exploration` gives the share of such rounds. A posterior that never changes a decision is doing nothing.
 #
@@ -740,6 +746,8 @@ report.glue("explores-fbnn", explores["fBNN"], ".0f")
 if run.profile == "full":
     assert order[0] == "fBNN" == means.rank().mean(axis=1).idxmin()
     assert over_greedy.mean().idxmax() == "covertype"
+    excess = over_greedy.mean() - (TALK.loc["Greedy"] - TALK.loc["fBNN"])
+    assert excess[["mushroom", "jester"]].sum() > excess.sum() / 2
     assert all(report.confidence_interval(lead)[1] > 0 for lead in [*leads.values(), laplace_lead])
     assert verdicts["Greedy", "size"] == "holds" and verdicts["BBB", "size"] == "does not hold"
     for name in ("mushroom", "jester"):
@@ -747,6 +755,29 @@ if run.profile == "full":
         assert low < 0 < high
     on_mushroom = by_problem["mushroom"]
     assert report.confidence_interval(on_mushroom["fBNN"] - on_mushroom["Linear"])[1] > 0
+
+# %% [markdown]
+# (further-rivals)=
+# ### Stronger rivals
+#
+# The talk's two other leading agents play the same trials. So do three of the rivals above with ten times the learning rate, since that rate was the fBNN's and may not suit them.
+
+# %% tags=["hide-input"]
+EXACT = {"every": LONG["every"], "steps": DRAWS["prior_steps"]}
+further = {
+    "GP": long_experiment("gp", "gp", EXACT, singly),
+    "Bootstrap": long_experiment("bootstrap", "bootstrap", LONG, together),
+}
+for agent in ("Greedy", "Dropout", "BBB"):
+    method, faster = agent.lower(), LONG | {"lr": 10 * LONG["lr"]}
+    further[f"{agent}, faster"] = long_experiment(f"{method}-fast", method, faster, together)
+further = pd.concat(further, names=["agent"]).groupby(["agent", "trial"])["regret"].mean()
+further_leads = further.sub(overall["fBNN"], level="trial")
+cells = {"regret": further, "the fBNN's lead": further_leads}
+cells = {name: by.groupby("agent").agg(report.mean_and_error, ".1f") for name, by in cells.items()}
+cells = pd.DataFrame(cells).assign(**{"the talk's lead": talk_leads}).astype(object).fillna("–")
+title = "Mean relative regret of the six problems, in percent, ± the standard error over trials"
+report.table(cells.rename_axis(None), ".1f", title=title)
 
 # %% [markdown]
 # (short-bandit-results)=
@@ -801,7 +832,7 @@ if run.gives_verdicts:
     assert (apart.drop("mushroom").abs() < 1.5).all() and apart.idxmax() == "mushroom"
 
 # %% [markdown] tags=["finding"]
-# Two of them agree closely. On `mushroom` ours is {glue:text}`linear-apart` percentage points lower. That may be chance, since its regret varies much between trials, but
+# Two of them agree closely. On `mushroom` ours is {glue:text}`linear-apart` percentage points lower. That may be chance: its regret varies much between trials, and the talk's figure has an error too. But
 # we cannot rule out a difference in the problem.
 
 # %% tags=["hide-cell"]
@@ -858,6 +889,7 @@ if run.profile == "full":
     assert 0.4 < (at_length - briefly)["covertype"] / over_greedy["covertype"].mean() < 0.6
     assert abs(at_length.mean() - briefly.mean()) < 1
     assert verdicts["leaders"] == "holds"
+    assert by_draws.mean() < gains["Greedy"].mean(axis=None) / 2
     assert set(by_draws.nlargest(2).index) == {"mushroom", "financial"}
     assert (by_draws[["covertype", "jester"]] < 0).all()
 
@@ -868,8 +900,8 @@ report.glue("fbnn-cost", float(f"{seconds['fBNN'] / seconds['Laplace ensemble']:
 # %% [markdown] tags=["finding"]
 # With short training the fBNN has {glue:text}`value-fBNN`, BBB {glue:text}`value-BBB`, the PBNN {glue:text}`value-PBNN` and the greedy network {glue:text}`value-Greedy`. Five trials cannot show small differences.
 #
-# Over all 60 trials, the Laplace ensemble's mean regret is below the greedy network's on each of the six problems, by {glue:text}`laplace-gain` percentage points on average. Three networks save {glue:text}`average-gain` on one.
-# The draws save {glue:text}`draws-gain` on playing the mean, nearly all of it on `mushroom` and `financial`. On `covertype` and `jester` they cost up to {glue:text}`draws-worst`.
+# Over all 60 trials, the Laplace ensemble's mean regret is below the greedy network's on each of the six problems, by {glue:text}`laplace-gain` percentage points on average. Averaging three networks, in place of one, saves {glue:text}`average-gain`.
+# Playing their draws, in place of their mean, saves {glue:text}`draws-gain`, nearly all of it on `mushroom` and `financial`. On `covertype` and `jester` they cost up to {glue:text}`draws-worst`.
 #
 # ### How this page was made
 
