@@ -35,6 +35,7 @@ def phrases():
     yield f"in {glued(14, 'map-wins')} of {glued(14, 'map-cases')} non-Gaussian cases"
     yield f"in {glued(14, 'map-ssge')} of all {glued(14, 'map-all')}"
     yield f"by {glued(17, 'lead-greedy')} ± {glued(17, 'lead-greedy-error')} percentage points"
+    yield f"or {glued(17, 'lead-tuned-greedy')} ± {glued(17, 'lead-tuned-greedy-error')} once"
     yield f"regret is {glued(17, 'wheel-fbnn')}, greedy's {glued(17, 'wheel-greedy')},"
     yield f"partly random play's {glued(17, 'wheel-random-20')} and"
     yield f"a linear model's {glued(17, 'wheel-linear')}"

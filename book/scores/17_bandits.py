@@ -9,8 +9,8 @@
 # than a plain one?
 
 # %% [markdown] tags=["finding"]
-# Often it does, but a simpler agent may do as well. Trained as long as in the talk, the fBNN has the least regret of seven agents, on average over the talk's six problems.
-# On a problem built to make exploring hard it often gets stuck. There a linear model, or even a little random play, does better.
+# Often it does, but a simpler agent may do as well. Trained as long as in the talk, the fBNN makes the best decisions of all our agents, on average over the talk's six problems. Tuning the plain network's learning rate closes nearly half of that gap.
+# Trained briefly, on a problem built to make exploring hard, the fBNN often gets stuck. There a linear model, or even a little random play, does better.
 
 # %% tags=["parameters", "hide-cell"]
 profile = "full"
@@ -30,6 +30,15 @@ long_runs = [
     "long-greedy-fast",
     "long-dropout-fast",
     "long-bbb-fast",
+    "long-greedy-slow",
+    "long-dropout-slow",
+    "long-bbb-slow",
+    "long-greedy-slower",
+    "long-dropout-slower",
+    "long-bbb-slower",
+    "long-greedy-slowest",
+    "long-dropout-slowest",
+    "long-bbb-slowest",
 ]
 
 # %% tags=["hide-cell"]
@@ -506,7 +515,9 @@ report.glue_figure("fbnn-leads", fig)
 # It leads dropout by {glue:text}`lead-dropout` ± {glue:text}`lead-dropout-error`, and our Laplace ensemble by {glue:text}`lead-laplace-ensemble` ± {glue:text}`lead-laplace-ensemble-error`, at about {glue:text}`fbnn-cost` times the ensemble's computing time.
 #
 # **It leads BBB too, but by far less than published.** We measure {glue:text}`lead-bbb` ± {glue:text}`lead-bbb-error`, where the talk has {glue:text}`talk-bbb`. Our BBB is far better than the talk's. One difference is that our rivals share the fBNN's learning rate,
-# and the authors' start at a hundred times that. So the size of every lead here may depend on a setting that we did not tune.
+# and the authors' start at a hundred times that.
+#
+# **A tuned rival comes closer.** At the best of {ref}`five learning rates <further-rivals>`, the greedy network is only {glue:text}`lead-tuned-greedy` ± {glue:text}`lead-tuned-greedy-error` points behind the fBNN, and about level with dropout, BBB and the Laplace ensemble.
 
 # %% tags=["hide-input"]
 over_greedy = by_problem.loc["Greedy"] - by_problem.loc["fBNN"]
@@ -537,7 +548,7 @@ report.glue_figure("lead-by-problem", fig)
 # ## What to use when
 #
 # - **Start with the linear agent.** It is exact, fast and has no network to train.
-# - **Then try a network.** It gained most on `statlog` and `covertype`. `Neural("laplace")` is cheap, and beat a greedy network on both kinds of problem, though on tables most of that gain remains without its draws.
+# - **Then try a network.** It gained most on `statlog` and `covertype`. `Neural("laplace")` is cheap, and beat a greedy network on both kinds of problem. But on tables most of that gain remains without its draws, and a greedy network with a tuned learning rate does about as well.
 #   `Neural("fbnn")` was the best on the talk's problems, if you can afford it.
 # - **Always run the controls,** a greedy network and one that sometimes plays at random. If greedy play does well, the problem is no test of uncertainty.
 # - **Check that an agent explores.** `outcome.exploration` gives the share of such rounds. A posterior that never changes a decision is doing nothing.
@@ -608,11 +619,11 @@ if run.gives_verdicts:
 # Our runs differ from theirs in these ways.
 #
 # - Before each training, the prior's kernel takes 10 steps of Adam from a rate of 0.05. Theirs takes 100 smaller ones.
-# - All our networks use Adam at the fBNN's rate, and none clips its gradients. In the authors' script the rivals start at a rate of 0.1, and the fBNN at 0.001.
+# - Our networks use Adam at the fBNN's rate, except in the {ref}`search over rates <further-rivals>`, and none clips its gradients. In the authors' script the rivals start at a rate of 0.1, and the fBNN at 0.001.
 # - Rewards are standardised, all arms together.
 # - `covertype` is drawn from a subset of its rows, and `jester` from a stand-in with other users and jokes. So their regrets are not comparable with the published ones.
 #
-# No agent has settings of its own for any problem. The Laplace ensemble was designed on these problems with the short schedule, and the others were not tuned at all, which favours it. The trials on the talk's schedule played no part in its design.
+# No agent has settings of its own for any problem. The Laplace ensemble was designed on these problems with the short schedule, and the others were not tuned on it at all, which favours it. The trials on the talk's schedule played no part in its design.
 # The `paper` profile, which has not been run, gives the short runs' agents the talk's schedule too, with 100 kernel steps and at least ten trials.
 #
 # The fBNN's prior learns a vector $e_a$ for each arm, so that arms with nearby vectors share what they learn {cite:p}`bonilla2007`. On the contexts it adds a moderately rough kernel (Matérn) to a linear one:
@@ -708,8 +719,62 @@ cells = TALK.loc[in_both, SIX].assign(**ranks).rename_axis(None)
 title = "The talk's relative regret in percent, and the mean ranks among these six agents"
 report.table(cells, ".1f", title=title)
 
+# %% [markdown]
+# (further-rivals)=
+# ### Stronger rivals
+#
+# The talk's two other leading agents play the same trials. So do three of the rivals above at four more learning rates, since their rate was the fBNN's and may not suit them.
+# A rival's *best rate* is chosen on these very trials, which flatters it a little. The fBNN is too slow to be given the same search.
+
+# %% tags=["hide-input"]
+EXACT = {"every": LONG["every"], "steps": DRAWS["prior_steps"]}
+PACES = {"slowest": 0.03, "slower": 0.1, "slow": 0.3, "fast": 10}
+
+
+def mean_of_six(results):
+    return results.groupby("trial")["regret"].mean()
+
+
+further = {
+    "GP": mean_of_six(long_experiment("gp", "gp", EXACT, singly)),
+    "Bootstrap": mean_of_six(long_experiment("bootstrap", "bootstrap", LONG, together)),
+}
+by_rate, tuned = {}, {}
+for agent in ("Greedy", "Dropout", "BBB"):
+    by_rate[agent] = pd.DataFrame({LONG["lr"]: overall[agent]})
+    for pace, factor in PACES.items():
+        method, options = agent.lower(), LONG | {"lr": factor * LONG["lr"]}
+        results = long_experiment(f"{method}-{pace}", method, options, together)
+        by_rate[agent][options["lr"]] = mean_of_six(results)
+    tuned[agent] = further[f"{agent}, best rate"] = min(
+        (regret for _, regret in by_rate[agent].items()), key=np.mean
+    )
+
+cells = {agent: rates.apply(report.mean_and_error, spec=".1f") for agent, rates in by_rate.items()}
+title = "Mean relative regret at each learning rate, in percent, ± the standard error over trials"
+report.table(pd.DataFrame(cells).sort_index().rename(index="{:.5f}".format), title=title)
+
+further = pd.DataFrame(further)
+further_leads = further.sub(overall["fBNN"], axis=0)
+cells = {
+    "regret": further.apply(report.mean_and_error, spec=".1f"),
+    "the fBNN's lead": further_leads.apply(report.mean_and_error, spec=".1f"),
+    "the talk's lead": talk_leads[["GP", "Bootstrap"]],
+}
+cells = pd.DataFrame(cells).loc[further.columns].astype(object).fillna("–")
+title = "Mean relative regret of the six problems, in percent, ± the standard error over trials"
+report.table(cells, ".1f", title=title)
+
+# %% [markdown] tags=["finding"]
+# The fBNN leads all five. That includes the GP, which is the exact posterior of the fBNN's own prior and is level with it in the talk. But our GP keeps at most 600 rounds, and the fBNN learns from all.
+# The three networks do best at a lower rate than the fBNN's. There our trials cannot tell the greedy network from dropout, BBB or the Laplace ensemble.
+
 # %% tags=["hide-cell"]
 AS_IN_THE_TALK = "the mean of the six, on the talk's training schedule"
+AT_ITS_BEST = "the same, with the rival at its best learning rate"
+tested = {rival: {AS_IN_THE_TALK: lead} for rival, lead in leads.items()}
+for rival, regret in tuned.items():
+    tested[rival][AT_ITS_BEST] = regret - overall["fBNN"]
 for rival, in_words in {
     "BBB": "Bayes by Backprop",
     "Greedy": "a greedy network",
@@ -721,7 +786,7 @@ for rival, in_words in {
         "bandit-problems",
         f"On bandit problems made from tables, a functional BNN has less regret than {in_words}.",
         source="talk",
-        values={AS_IN_THE_TALK: leads[rival]},
+        values=tested[rival],
         above=0,
         **UNIT,
     )
@@ -731,13 +796,23 @@ for rival, in_words in {"Greedy": "a greedy network", "BBB": "Bayes by Backprop"
         "bandit-problems",
         f"A functional BNN's lead over {in_words} on bandit problems is as large as published.",
         source="talk",
-        values={AS_IN_THE_TALK: leads[rival]},
+        values=tested[rival],
         above=round(talk_leads[rival], 1),
         **UNIT,
     )
     report.glue(f"talk-{rival.lower()}", talk_leads[rival], ".1f")
+verdicts["leaders"] = report.claim(
+    run,
+    "bandit-problems",
+    "Over six bandit problems, a functional BNN's regret is at most 3 percentage points above "
+    "that of the talk's other leading agents.",
+    source="talk",
+    values={f"against {a}": further_leads[a] for a in ("GP", "Bootstrap", "Dropout, best rate")},
+    above=-3,
+    **UNIT,
+)
 laplace_lead = overall["Greedy"] - overall["Laplace ensemble"]
-for name, lead in leads.items():
+for name, lead in (leads | {"tuned greedy": tested["Greedy"][AT_ITS_BEST]}).items():
     name = "lead-" + name.lower().replace(" ", "-")
     mean, low, high = report.confidence_interval(lead)
     report.glue(name, mean, ".1f")
@@ -749,35 +824,19 @@ if run.profile == "full":
     excess = over_greedy.mean() - (TALK.loc["Greedy"] - TALK.loc["fBNN"])
     assert excess[["mushroom", "jester"]].sum() > excess.sum() / 2
     assert all(report.confidence_interval(lead)[1] > 0 for lead in [*leads.values(), laplace_lead])
-    assert verdicts["Greedy", "size"] == "holds" and verdicts["BBB", "size"] == "does not hold"
+    assert report.confidence_interval(leads["Greedy"])[1] > talk_leads["Greedy"]
+    assert verdicts["Greedy", "size"] == "holds in some cases, unresolved in the rest"
+    assert verdicts["BBB", "size"] == "does not hold" and verdicts["leaders"] == "holds"
+    assert all(report.confidence_interval(lead)[1] > 0 for _, lead in further_leads.items())
+    assert all(min(by_rate[agent]) < best.name < LONG["lr"] for agent, best in tuned.items())
+    for other in (tuned["Dropout"], tuned["BBB"], overall["Laplace ensemble"]):
+        _, low, high = report.confidence_interval(tuned["Greedy"] - other)
+        assert low < 0 < high
     for name in ("mushroom", "jester"):
         _, low, high = report.confidence_interval(over_greedy[name])
         assert low < 0 < high
     on_mushroom = by_problem["mushroom"]
     assert report.confidence_interval(on_mushroom["fBNN"] - on_mushroom["Linear"])[1] > 0
-
-# %% [markdown]
-# (further-rivals)=
-# ### Stronger rivals
-#
-# The talk's two other leading agents play the same trials. So do three of the rivals above with ten times the learning rate, since that rate was the fBNN's and may not suit them.
-
-# %% tags=["hide-input"]
-EXACT = {"every": LONG["every"], "steps": DRAWS["prior_steps"]}
-further = {
-    "GP": long_experiment("gp", "gp", EXACT, singly),
-    "Bootstrap": long_experiment("bootstrap", "bootstrap", LONG, together),
-}
-for agent in ("Greedy", "Dropout", "BBB"):
-    method, faster = agent.lower(), LONG | {"lr": 10 * LONG["lr"]}
-    further[f"{agent}, faster"] = long_experiment(f"{method}-fast", method, faster, together)
-further = pd.concat(further, names=["agent"]).groupby(["agent", "trial"])["regret"].mean()
-further_leads = further.sub(overall["fBNN"], level="trial")
-cells = {"regret": further, "the fBNN's lead": further_leads}
-cells = {name: by.groupby("agent").agg(report.mean_and_error, ".1f") for name, by in cells.items()}
-cells = pd.DataFrame(cells).assign(**{"the talk's lead": talk_leads}).astype(object).fillna("–")
-title = "Mean relative regret of the six problems, in percent, ± the standard error over trials"
-report.table(cells.rename_axis(None), ".1f", title=title)
 
 # %% [markdown]
 # (short-bandit-results)=
@@ -846,16 +905,6 @@ report.claim(
     above=0,
     **UNIT,
 )
-verdicts["leaders"] = report.claim(
-    run,
-    "bandit-problems",
-    "Over six bandit problems, with short training, a functional BNN's regret is at most 3 "
-    "percentage points above that of the talk's other leading agents.",
-    source="talk",
-    values={f"against {a}": of_six[a] - of_six["fBNN"] for a in ("GP", "Dropout", "Bootstrap")},
-    above=-3,
-    **UNIT,
-)
 gains = {}
 for rival, in_words in {
     "Greedy": "a greedy network",
@@ -866,6 +915,7 @@ for rival, in_words in {
     values = {"the mean of the six": gain.mean(axis=1)} | dict(gain.items())
     if rival == "Greedy":
         values[AS_IN_THE_TALK] = laplace_lead
+        values[AT_ITS_BEST] = tuned["Greedy"] - overall["Laplace ensemble"]
     statement = (
         f"On bandit problems made from tables, a Laplace ensemble has less regret than {in_words}."
     )
@@ -888,7 +938,6 @@ if run.profile == "full":
     assert (gains["Greedy"].mean() > 0).all() and gains["Greedy"].std().idxmax() == "mushroom"
     assert 0.4 < (at_length - briefly)["covertype"] / over_greedy["covertype"].mean() < 0.6
     assert abs(at_length.mean() - briefly.mean()) < 1
-    assert verdicts["leaders"] == "holds"
     assert by_draws.mean() < gains["Greedy"].mean(axis=None) / 2
     assert set(by_draws.nlargest(2).index) == {"mushroom", "financial"}
     assert (by_draws[["covertype", "jester"]] < 0).all()
