@@ -768,6 +768,7 @@ report.table(cells, ".1f", title=title)
 # %% [markdown] tags=["finding"]
 # The fBNN leads all five. That includes the GP, which is the exact posterior of the fBNN's own prior and is level with it in the talk. But our GP keeps at most 600 rounds, and the fBNN learns from all.
 # The three networks do best at a lower rate than the fBNN's. There our trials cannot tell the greedy network from dropout, BBB or the Laplace ensemble.
+# That ensemble's rate was not searched. On the short schedule, for which it was designed, its regret is {glue:text}`laplace-short` in 60 other trials: closer to the fBNN's than any here.
 
 # %% tags=["hide-cell"]
 AS_IN_THE_TALK = "the mean of the six, on the talk's training schedule"
@@ -928,6 +929,8 @@ at_length, briefly = means.loc["Greedy"], everything.loc["Greedy"].mean()
 for length, regret in {"long": at_length, "short": briefly}.items():
     report.glue(f"covertype-{length}", regret[overfitted], ".0f")
     report.glue(f"greedy-{length}", regret.mean(), ".1f")
+laplace_briefly = everything.loc["Laplace ensemble"].mean(axis=None)
+report.glue("laplace-short", laplace_briefly, ".1f")
 report.glue("laplace-gain", gains["Greedy"].mean(axis=None), ".1f")
 report.glue("average-gain", gains["Laplace, one network"].mean(axis=None), ".1f")
 by_draws = gains["Laplace, no draws"].mean()
@@ -938,6 +941,7 @@ if run.profile == "full":
     assert (gains["Greedy"].mean() > 0).all() and gains["Greedy"].std().idxmax() == "mushroom"
     assert 0.4 < (at_length - briefly)["covertype"] / over_greedy["covertype"].mean() < 0.6
     assert abs(at_length.mean() - briefly.mean()) < 1
+    assert overall["fBNN"].mean() < laplace_briefly < further.mean().min()
     assert by_draws.mean() < gains["Greedy"].mean(axis=None) / 2
     assert set(by_draws.nlargest(2).index) == {"mushroom", "financial"}
     assert (by_draws[["covertype", "jester"]] < 0).all()
