@@ -69,7 +69,7 @@ def fits(
     function: str,
     seed: int,
     steps: int = STEPS,
-    draws: int = 600,
+    draws: int = 2400,
     samples: int = 400,
     members: int = max(SIZES),
 ) -> list[dict[str, Any]]:
