@@ -829,6 +829,7 @@ if run.profile == "full":
     assert verdicts["Greedy", "size"] == "holds in some cases, unresolved in the rest"
     assert verdicts["BBB", "size"] == "does not hold" and verdicts["leaders"] == "holds"
     assert all(report.confidence_interval(lead)[1] > 0 for _, lead in further_leads.items())
+    assert 0.5 < tested["Greedy"][AT_ITS_BEST].mean() / leads["Greedy"].mean() < 0.6
     assert all(min(by_rate[agent]) < best.name < LONG["lr"] for agent, best in tuned.items())
     for other in (tuned["Dropout"], tuned["BBB"], overall["Laplace ensemble"]):
         _, low, high = report.confidence_interval(tuned["Greedy"] - other)
